@@ -1,0 +1,144 @@
+"""Matches the columns that a source has to the shapes that a task accepts."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from taskzoo.data.shapes import Column, Record, Shape
+from taskzoo.data.values import Converter, mostly, show, to_text
+from taskzoo.errors import DataError
+
+SAMPLE_ROWS = 200
+"""How many rows decide a source's layout."""
+
+_IGNORED = re.compile(r"[\s_-]")
+
+
+def _plain(header: str) -> str:
+    return _IGNORED.sub("", header).casefold()
+
+
+class Field(NamedTuple):
+    column: Column
+    key: Any  # Indexes a row: a position in a list, or a key of an object.
+    convert: Converter
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where the columns of one shape lie in a source's rows."""
+
+    shape: Shape
+    fields: tuple[Field, ...]
+
+    def record(self, row: Any, place: str) -> Record:
+        values = {}
+        for column, key, convert in self.fields:
+            value = row[key]
+            if value is not None or column.required:
+                try:
+                    values[column.name] = convert(value)
+                except ValueError as error:
+                    raise DataError(f"{place}: {column.name} {show(value)} {error}.") from None
+        return Record(self.shape.name, values, place)
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """The shapes that a task accepts, best first, and the columns that the user chose for them."""
+
+    shapes: tuple[Shape, ...]
+    chosen: Mapping[str, str]
+
+    @classmethod
+    def of(cls, shapes: Sequence[Shape], chosen: Mapping[str, str]) -> "Wanted":
+        """Only the shapes that have every chosen column, so that no choice goes unused."""
+        possible = tuple(shape for shape in shapes if chosen.keys() <= {column.name for column in shape.columns})
+        if not possible:
+            given, accepted = ", ".join(chosen), cls(tuple(shapes), {})
+            raise DataError(f"--columns names {given}, which fits no layout. Use the names of one of: {accepted}.")
+        return cls(possible, {name: str(header).strip() for name, header in chosen.items()})
+
+    def __str__(self) -> str:
+        def names(shape: Shape) -> str:
+            return ", ".join(column.name if column.required else f"[{column.name}]" for column in shape.columns)
+
+        return " or ".join(f"{shape.name} ({names(shape)})" for shape in self.shapes)
+
+    def single_text(self, place: str) -> Layout:
+        """The layout of a row that is a list of one bare text."""
+        for shape in self.shapes:
+            required = [column for column in shape.columns if column.required]
+            if len(required) == 1 and required[0].kind == "text":
+                return Layout(shape, (Field(required[0], 0, to_text),))
+        raise DataError(
+            f"{place} is read as plain text, but the task needs {self}. "
+            "Give a file with those columns, with a name that ends in .csv, .tsv, .jsonl, .json or .parquet."
+        )
+
+    def knows(self, header: str) -> bool:
+        names = (name for shape in self.shapes for column in shape.columns for name in (column.name, *column.aliases))
+        return _plain(header) in map(_plain, names)
+
+    def locate(self, shape: Shape, headers: Sequence[str]) -> dict[Column, int] | None:
+        """The position of each of the shape's columns, or None if a required or chosen one is missing."""
+        plain = [_plain(header) for header in headers]
+        found: dict[Column, int] = {}
+        for column in shape.columns:
+            if (choice := self.chosen.get(column.name)) is None:
+                continue
+            if choice in headers and not choice.isdecimal():
+                found[column] = headers.index(choice)
+            elif choice.isdecimal() and 1 <= int(choice) <= len(headers):
+                found[column] = int(choice) - 1
+            elif not choice.isdecimal() and _plain(choice) in plain:
+                found[column] = plain.index(_plain(choice))
+            else:
+                return None
+        # Names go before aliases, so that one column's alias cannot take another's own header.
+        candidates = [(column, column.name) for column in shape.columns]
+        candidates += [(column, alias) for column in shape.columns for alias in column.aliases]
+        for column, name in candidates:
+            if column not in found and _plain(name) in plain:
+                at = headers.index(name) if name in headers else plain.index(_plain(name))
+                if at not in found.values():
+                    found[column] = at
+        if any(column.required and column not in found for column in shape.columns):
+            return None
+        return {column: found[column] for column in shape.columns if column in found}
+
+    def layouts(
+        self, headers: Sequence[str], keys: Sequence[Any], converters: Callable[[Any], Mapping[str, Converter]]
+    ) -> list[Layout]:
+        """A layout for each shape whose columns are among `headers`. `keys` index a row, one for each header."""
+        return [
+            Layout(shape, tuple(Field(c, keys[at], converters(keys[at])[c.kind]) for c, at in found.items()))
+            for shape in self.shapes
+            if (found := self.locate(shape, headers))
+        ]
+
+    def mismatch(self, place: str, headers: Sequence[str], advice: str = "") -> DataError:
+        missing = [c.name for c in self.shapes[0].columns if c.required and c.name not in map(_plain, headers)]
+        example = (missing or [self.shapes[0].columns[0].name])[0]
+        chosen = "".join(f" --columns {name}={header}" for name, header in self.chosen.items())
+        return DataError(
+            f"{place}: found the columns {show(list(headers))}, but the task needs {self}"
+            f"{chosen and ', given' + chosen}. Say which is which with `--columns name=header`, "
+            f"as in `--columns {example}=HEADER`.{advice}"
+        )
+
+
+def best_layout(layouts: Sequence[Layout], sample: Sequence[Any]) -> Layout:
+    """The first layout whose kinds fit the sample.
+
+    A later one must use the columns that the first could not read: a column of bad scores is to be reported,
+    not left out by a shape that has no scores.
+    """
+
+    def misfits(layout: Layout) -> set[Any]:
+        return {key for _, key, convert in layout.fields if not mostly(convert, [row[key] for row in sample])}
+
+    unread = misfits(layouts[0])
+    fitting = (layout for layout in layouts if unread <= {f.key for f in layout.fields} and not misfits(layout))
+    return next(fitting, layouts[0])

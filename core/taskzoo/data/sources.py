@@ -1,0 +1,126 @@
+"""Where data comes from, and which reader each source gets."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from taskzoo.data.arrow import HUB_PREFIX, hub_rows, parquet_rows
+from taskzoo.data.files import STDIN, name_of, placed_lines, reading, suffix_of
+from taskzoo.data.json_files import json_document, json_items, json_lines
+from taskzoo.data.matching import Wanted
+from taskzoo.data.objects import object_records
+from taskzoo.data.shapes import Record, Shape
+from taskzoo.data.tables import table_records
+from taskzoo.errors import DataError
+
+_TEXT_SUFFIXES = (".txt", ".text")
+_TABLE_SUFFIXES = (".csv", ".tsv")
+_OBJECT_READERS = {".jsonl": json_lines, ".ndjson": json_lines, ".json": json_items, ".parquet": parquet_rows}
+
+
+@dataclass(frozen=True)
+class Data:
+    """Files, folders, "-" for standard input, or hf:REPO[:CONFIG]:SPLIT. Nothing is read until it is asked for.
+
+    `columns` maps a `Column.name` to a header or to a column number, counted from 1.
+    """
+
+    sources: tuple[str, ...]
+    columns: Mapping[str, str] = field(default_factory=dict)
+    # A file that the user named is plain text by default; one that merely lay in a folder is not.
+    _from_folder: bool = field(default=False, repr=False, compare=False, kw_only=True)
+
+    @classmethod
+    def of(
+        cls,
+        data: "Data | str | os.PathLike[str] | Sequence[str | os.PathLike[str]]",
+        columns: Mapping[str, str] | None = None,
+    ) -> "Data":
+        if isinstance(data, Data):
+            return replace(data, columns={**data.columns, **columns}) if columns else data
+        sources = [data] if isinstance(data, str | os.PathLike) else data
+        return cls(tuple(map(os.fspath, sources)), dict(columns or {}))
+
+    def split(self) -> list["Data"]:
+        """One Data for each file or hf: source. Folders are expanded in sorted order, without hidden entries."""
+        if not self.sources or not all(self.sources):
+            raise DataError("No data was given. Name a file, a folder or an hf: data set.")
+        parts = []
+        for source in self.sources:
+            if source == STDIN or source.startswith(HUB_PREFIX):
+                parts.append(replace(self, sources=(source,)))
+                continue
+            with reading(source):
+                path = Path(source)
+                path.stat()
+                if not path.is_dir():
+                    parts.append(replace(self, sources=(source,)))
+                elif files := list(_files_in(path)):
+                    parts += [replace(self, sources=(str(file),), _from_folder=True) for file in files]
+                else:
+                    raise DataError(f"The folder {source} holds no files. Name one that holds the data.")
+        return parts
+
+    @property
+    def suffix(self) -> str:
+        """Of a single source: in lower case, without .gz, and "" for hf: and standard input."""
+        source = self._only(self.sources)
+        return "" if source.startswith(HUB_PREFIX) else suffix_of(source)
+
+    def records(self, *shapes: Shape) -> Iterator[Record]:
+        """Every record of every source, as a stream. For each source, the first shape that fits wins."""
+        wanted = Wanted.of(shapes, self.columns)
+        # The readers are made first, so that a missing or unknown file is reported before any work is done.
+        for source, records in [(part.sources[0], part._reader(wanted)) for part in self.split()]:
+            if (first := next(records, None)) is None:
+                raise DataError(f"{name_of(source)} holds no records. Add some, or leave it out.")
+            yield first
+            yield from records
+
+    def lines(self) -> Iterator[tuple[str, str]]:
+        """(place, line without its ending) for every line, blank ones included: for a plugin's own formats."""
+        for part in self.split():
+            source, blank = part._file(), True
+            for place, line in placed_lines(source):
+                blank = blank and not line.strip()
+                yield place, line
+            if blank:
+                raise DataError(f"{name_of(source)} is empty. Add some data, or leave it out.")
+
+    def document(self) -> Any:
+        """A single JSON file, parsed whole: for a plugin's own formats."""
+        return json_document(self._only([part._file() for part in self.split()]))
+
+    def _only(self, sources: Sequence[str]) -> str:
+        if len(sources) != 1:
+            raise DataError(f"One file is needed here, but {', '.join(self.sources)} gives {len(sources)}. Name one.")
+        return sources[0]
+
+    def _file(self) -> str:
+        if self.sources[0].startswith(HUB_PREFIX):
+            raise DataError(f"{self.sources[0]} is a data set, but a file is needed here. Name a file.")
+        return self.sources[0]
+
+    def _reader(self, wanted: Wanted) -> Iterator[Record]:
+        source, suffix = self.sources[0], self.suffix
+        if source.startswith(HUB_PREFIX):
+            rows, classes = hub_rows(source)
+            return object_records(rows, wanted, classes)
+        if suffix in _OBJECT_READERS:
+            return object_records(_OBJECT_READERS[suffix](source), wanted)
+        if suffix in _TABLE_SUFFIXES:
+            return table_records(source, wanted)
+        if self._from_folder and suffix not in _TEXT_SUFFIXES:
+            known = ", ".join((*_TEXT_SUFFIXES, *_TABLE_SUFFIXES, *_OBJECT_READERS))
+            raise DataError(f"{source} is of no known type ({known}). Move it out of the folder, or name the files.")
+        layout = wanted.single_text(name_of(source))
+        shape, name = layout.shape.name, layout.fields[0].column.name
+        return (Record(shape, {name: line}, place) for place, line in placed_lines(source) if line.strip())
+
+
+def _files_in(folder: Path) -> Iterator[Path]:
+    for path in sorted(folder.iterdir()):
+        if not path.name.startswith("."):
+            yield from _files_in(path) if path.is_dir() else [path]

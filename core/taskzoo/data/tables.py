@@ -1,0 +1,173 @@
+"""Makes records of a CSV or TSV file: finds its delimiter, and whether it has a header."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import chain, islice
+
+from taskzoo.data.delimited import Row, split_rows
+from taskzoo.data.files import read_lines, suffix_of
+from taskzoo.data.matching import SAMPLE_ROWS, Field, Layout, Wanted, best_layout
+from taskzoo.data.shapes import Record
+from taskzoo.data.values import CONVERTERS, Converter, mostly, show, to_number
+from taskzoo.errors import DataError
+
+_MAX_TITLE_ROWS = 10
+# Only how a cell looks matters where this is used, so 1,234 is a number either way.
+_any_number = partial(to_number, decimal_comma=True)
+
+
+def table_records(source: str, wanted: Wanted) -> Iterator[Record]:
+    lines = read_lines(source)
+    head = list(islice(lines, SAMPLE_ROWS))
+    delimiter = _delimiter(source, head, wanted)
+    rows = split_rows(source, head, lines, delimiter)
+    if not (sample := list(islice(rows, SAMPLE_ROWS))):
+        return
+    # Spreadsheets write semicolons exactly where the comma marks decimals.
+    converters = {**CONVERTERS, "number": _any_number} if delimiter == ";" else CONVERTERS
+    layout, header, start = _layout(source, sample, wanted, converters)
+    first_number, first = sample[max(start - 1, 0)]
+    width = len(first)
+    least = max(len(_trimmed(first)), *(field.key + 1 for field in layout.fields))
+    for number, cells in chain(sample[start:], rows):
+        place = f"{source}, line {number}"
+        if len(cells) != width and (len(cells) < least or len(_trimmed(cells)) > least):
+            raise DataError(
+                f"{place} has {len(cells)} cells, but line {first_number} has {width}: {show(cells)}. "
+                f"Give every row the same columns, and put quotes around a cell that holds {delimiter!r}."
+            )
+        if cells == header and width > 1:
+            raise DataError(f"{place} repeats the header. Remove that line.")
+        yield layout.record(cells, place)
+
+
+def _trimmed(cells: list[str]) -> list[str]:
+    """Without the empty cells that spreadsheets leave at the end of a row."""
+    return cells[: max((at + 1 for at, cell in enumerate(cells) if cell.strip()), default=0)]
+
+
+def _is_prose(cell: str) -> bool:
+    """Whether a cell reads as running text, not as a name. Scripts without spaces are judged by length."""
+    cell = cell.strip()
+    words = len(cell.split())
+    ends_sentence = cell.endswith(tuple(".?!。？！"))
+    return words > 3 or (words > 1 and ends_sentence) or (not cell.isascii() and (ends_sentence or len(cell) > 24))
+
+
+def _named_row(sample: Sequence[Row], wanted: Wanted) -> int | None:
+    """The index of the first row that names a shape's columns."""
+    for index, (_, cells) in enumerate(sample[: _MAX_TITLE_ROWS + 1]):
+        for shape in wanted.shapes:
+            found = wanted.locate(shape, cells) or {}
+            if any(not wanted.chosen.get(column.name, "").isdecimal() for column in found):
+                return index
+    return None
+
+
+def _delimiter(source: str, head: Sequence[str], wanted: Wanted) -> str:
+    """The one that shows a header, or else the one that splits most rows alike."""
+    usual = "\t" if suffix_of(source) == ".tsv" else ","
+    samples: dict[str, list[Row]] = {delimiter: [] for delimiter in (usual, "\t", ";", ",", "|")}
+    for delimiter, sample in samples.items():
+        with suppress(DataError):  # A wrong delimiter, or the end of `head`, can break a quoted cell.
+            sample.extend(split_rows(source, head, (), delimiter))
+    named = {each: at for each, sample in samples.items() if (at := _named_row(sample, wanted)) is not None}
+    if named:
+        return min(named, key=lambda each: (samples[each][named[each]][0], -len(samples[each][named[each]][1])))
+
+    def rows_alike(delimiter: str) -> int:
+        return max(Counter(len(cells) for _, cells in samples[delimiter] if len(cells) > 1).values(), default=0)
+
+    # Commas lose a tie: they are common inside cells, in prose and as decimal marks.
+    best = max("\t;,", key=rows_alike)
+    return best if usual == "," and 2 * rows_alike(best) > len(samples[best]) else usual
+
+
+def _layout(
+    source: str, sample: Sequence[Row], wanted: Wanted, converters: Mapping[str, Converter]
+) -> tuple[Layout, list[str] | None, int]:
+    """The layout, the header if there is one, and the index of the first row of data."""
+    at = _named_row(sample, wanted)
+    number, first = sample[at or 0]
+    place = f"{source}, line {number}"
+    body = [cells for _, cells in sample[(at or 0) + 1 :] if len(cells) >= len(_trimmed(first))]
+    body = [cells + [""] * (len(first) - len(cells)) for cells in body]
+    layouts = wanted.layouts(first, range(len(first)), lambda _: converters)
+    if at is not None:
+        layout = best_layout(layouts, body)
+        _check_header(source, sample[: at + 1], body, layout, wanted)
+        return layout, first, at + 1
+
+    if len(_trimmed(first)) == 1 and body and all(len(_trimmed(cells)) > 1 for cells in body[-3:]):
+        raise wanted.mismatch(place, first, " If this line is a title, remove it.")
+    if not wanted.chosen:
+        layouts = _by_position([first, *body], wanted, converters)
+    has_header = _has_header(first, body, wanted)
+    if layouts and has_header is False:
+        return best_layout(layouts, [first, *body]), None, 0
+    if layouts and has_header and wanted.chosen:
+        return best_layout(layouts, body), first, 1
+    advice = " If this line is data, add a header above it"
+    numbers_help = not wanted.chosen and (has_header is False or any(map(_is_prose, first)))
+    raise wanted.mismatch(
+        place, first, advice + (", or give column numbers in place of headers." if numbers_help else ".")
+    )
+
+
+def _check_header(source: str, top: Sequence[Row], body: Sequence[list[str]], layout: Layout, wanted: Wanted) -> None:
+    """Refuse to drop a row that may be data, whether the header (the last of `top`) or a title above it."""
+    number, header = top[-1]
+    for above, cells in top[:-1]:
+        if sum(bool(cell.strip()) for cell in cells) > 1 or len(_trimmed(header)) == 1:
+            raise DataError(
+                f"{source}, line {above} may be a title or data, as line {number} looks like the header: "
+                f"{show(header)}. Make the header the first line."
+            )
+    for column, key, _ in layout.fields:
+        if column.name in wanted.chosen:
+            continue
+        if header.count(header[key]) > 1:
+            raise DataError(
+                f"{source}, line {number}: two columns are named {show(header[key])}. "
+                f"Rename one, or choose by number, as in `--columns {column.name}={key + 1}`."
+            )
+        # A label such as "question" or "review" can make the first row of data look like a header.
+        recurs = any(cells[key] == header[key] and cells != header for cells in body)
+        if not all(map(wanted.knows, header)) and (recurs or any(map(_is_prose, header))) and not wanted.chosen:
+            raise wanted.mismatch(f"{source}, line {number}", header, " This line may be a header or data.")
+
+
+def _has_header(first: list[str], body: Sequence[list[str]], wanted: Wanted) -> bool | None:
+    """Whether a first row that names no shape is a header. None is doubt."""
+    if len(first) > 1 and first == [str(at) for at in range(len(first))]:  # How pandas names unnamed columns.
+        return True
+    columns = [(cell, [cells[at] for cells in body]) for at, cell in enumerate(first) if cell.strip()]
+    prose = [_is_prose(cell) for cell, _ in columns]
+    above_numbers = [mostly(_any_number, [cell]) for cell, below in columns if mostly(_any_number, below)]
+    if any(above_numbers) or all(prose) or any(cell in below for cell, below in columns):
+        return False
+    if any(prose):
+        # Giving column numbers for a row of prose says that there is no header.
+        return False if wanted.chosen else None
+    return True if (above_numbers and body) or any(map(wanted.knows, first)) else None
+
+
+def _by_position(rows: Sequence[list[str]], wanted: Wanted, converters: Mapping[str, Converter]) -> list[Layout]:
+    """A layout for each shape that has as many columns as the rows, of the kinds that the cells look like."""
+    width = max(len(_trimmed(cells[: len(rows[0])])) for cells in rows)
+
+    def looks_like(kind: str, cells: list[str]) -> bool:
+        if kind == "label":
+            return 2 * sum(map(_is_prose, cells)) <= len(cells)
+        return kind == "any" or mostly(_any_number, cells) == (kind == "number")
+
+    layouts = []
+    for shape in wanted.shapes:
+        spare = width - sum(column.required for column in shape.columns)
+        optional = [column for column in shape.columns if not column.required][: max(spare, 0)]
+        columns = [column for column in shape.columns if column.required or column in optional]
+        if len(columns) == width and all(looks_like(c.kind, [row[at] for row in rows]) for at, c in enumerate(columns)):
+            layouts.append(Layout(shape, tuple(Field(c, at, converters[c.kind]) for at, c in enumerate(columns))))
+    return layouts

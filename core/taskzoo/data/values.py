@@ -1,0 +1,78 @@
+"""Turns a stored value into the kind that its column asks for."""
+
+import math
+import re
+import reprlib
+from collections.abc import Callable, Mapping, Sequence
+from decimal import Decimal
+from typing import Any
+
+Converter = Callable[[Any], Any]
+"""Raises ValueError with words that follow the value in a message."""
+
+_THOUSANDS = re.compile(r"\s*[+-]?[1-9]\d{0,2},\d{3}\s*")
+
+_short = reprlib.Repr()
+_short.maxstring = _short.maxother = 60
+_short.maxlist = 20
+show = _short.repr
+
+
+def to_text(value: Any) -> str:
+    if not isinstance(value, str):
+        raise ValueError("is not text. Store it as a string")
+    if not value.isascii():
+        try:
+            value.encode()
+        except UnicodeEncodeError:  # JSON can spell half a surrogate pair, which no tokenizer takes.
+            raise ValueError("holds half of a surrogate pair. Remove that \\u escape") from None
+    return value
+
+
+def to_number(value: Any, decimal_comma: bool = False) -> float:
+    if isinstance(value, str):
+        if "," in value and not decimal_comma and _THOUSANDS.fullmatch(value):
+            raise ValueError("has a comma that may mark decimals or thousands. Write 1.234 or 1234")
+        value = None if "_" in value else value.replace(",", ".")  # float() would read 1_0 as 10.
+    try:
+        if not isinstance(value, bool) and math.isfinite(number := float(value)):
+            return number
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise ValueError("is not a finite number. Write one such as 3.5, or remove the row")
+
+
+def to_label(value: Any) -> str:
+    if isinstance(value, str) and (label := value.strip()):
+        return to_text(label)
+    if isinstance(value, bool):
+        return str(value).lower()
+    # pandas stores whole numbers as floats once their column has had a gap.
+    if isinstance(value, int | float | Decimal) and value % 1 == 0:
+        return str(int(value))
+    raise ValueError("is not a label. Write a name or a whole number, or remove the row")
+
+
+CONVERTERS: Mapping[str, Converter] = {"text": to_text, "number": to_number, "label": to_label, "any": lambda v: v}
+
+
+def class_converters(names: Sequence[str]) -> Mapping[str, Converter]:
+    """Converters for a column that stores indices into `names`."""
+
+    def to_name(value: Any) -> str:
+        if value not in range(len(names)):
+            raise ValueError("marks a row without a label. Choose a labelled split, or save a copy without such rows")
+        return str(names[value])
+
+    return {**CONVERTERS, "label": to_name, "number": lambda value: to_number(to_name(value))}
+
+
+def mostly(convert: Converter, values: Sequence[Any]) -> bool:
+    """Whether half the values convert. A few bad ones are then errors in their rows, not signs of another shape."""
+    failures = 0
+    for value in values:
+        try:
+            convert(value)
+        except ValueError:
+            failures += 1
+    return 2 * failures <= len(values)
