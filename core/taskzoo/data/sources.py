@@ -41,7 +41,7 @@ class Data:
         if isinstance(data, Data):
             return replace(data, columns={**data.columns, **columns}) if columns else data
         sources = [data] if isinstance(data, str | os.PathLike) else data
-        return cls(tuple(map(os.fspath, sources)), dict(columns or {}))
+        return cls(tuple(os.fspath(source) for source in sources), dict(columns or {}))
 
     def split(self) -> list["Data"]:
         """One Data for each file or hf: source. Folders are expanded in sorted order, without hidden entries."""

@@ -26,7 +26,7 @@ def table_records(source: str, wanted: Wanted) -> Iterator[Record]:
     if not (sample := list(islice(rows, SAMPLE_ROWS))):
         return
     # Spreadsheets write semicolons exactly where the comma marks decimals.
-    converters = {**CONVERTERS, "number": _any_number} if delimiter == ";" else CONVERTERS
+    converters = dict(CONVERTERS, number=_any_number if delimiter == ";" else to_number)
     layout, header, start = _layout(source, sample, wanted, converters)
     first_number, first = sample[max(start - 1, 0)]
     width = len(first)
@@ -101,7 +101,7 @@ def _layout(
         return layout, first, at + 1
 
     if len(_trimmed(first)) == 1 and body and all(len(_trimmed(cells)) > 1 for cells in body[-3:]):
-        raise wanted.mismatch(place, first, " If this line is a title, remove it.")
+        raise DataError(f"{place} looks like a title, with no known header below it: {show(first[0])}. Remove it.")
     if not wanted.chosen:
         layouts = _by_position([first, *body], wanted, converters)
     has_header = _has_header(first, body, wanted)
@@ -109,7 +109,7 @@ def _layout(
         return best_layout(layouts, [first, *body]), None, 0
     if layouts and has_header and wanted.chosen:
         return best_layout(layouts, body), first, 1
-    advice = " If this line is data, add a header above it"
+    advice = " If this line is data, check its values, then add a header above it"
     numbers_help = not wanted.chosen and (has_header is False or any(map(_is_prose, first)))
     raise wanted.mismatch(
         place, first, advice + (", or give column numbers in place of headers." if numbers_help else ".")
@@ -148,10 +148,11 @@ def _has_header(first: list[str], body: Sequence[list[str]], wanted: Wanted) -> 
     above_numbers = [mostly(_any_number, [cell]) for cell, below in columns if mostly(_any_number, below)]
     if any(above_numbers) or all(prose) or any(cell in below for cell, below in columns):
         return False
+    has_names = bool(above_numbers and body) or any(map(wanted.knows, first))
     if any(prose):
         # Giving column numbers for a row of prose says that there is no header.
-        return False if wanted.chosen else None
-    return True if (above_numbers and body) or any(map(wanted.knows, first)) else None
+        return False if wanted.chosen and not has_names else None
+    return True if has_names else None
 
 
 def _by_position(rows: Sequence[list[str]], wanted: Wanted, converters: Mapping[str, Converter]) -> list[Layout]:
@@ -168,6 +169,11 @@ def _by_position(rows: Sequence[list[str]], wanted: Wanted, converters: Mapping[
         spare = width - sum(column.required for column in shape.columns)
         optional = [column for column in shape.columns if not column.required][: max(spare, 0)]
         columns = [column for column in shape.columns if column.required or column in optional]
-        if len(columns) == width and all(looks_like(c.kind, [row[at] for row in rows]) for at, c in enumerate(columns)):
+        if len(columns) != width:
+            continue
+        cells = [(column.kind, [row[at] for row in rows]) for at, column in enumerate(columns)]
+        # Labels vary less than their texts, which shows when short texts and labels have changed places.
+        variety = {kind: len(set(values)) for kind, values in cells}
+        if variety.get("label", 0) <= variety.get("text", len(rows)) and all(looks_like(*each) for each in cells):
             layouts.append(Layout(shape, tuple(Field(c, at, converters[c.kind]) for at, c in enumerate(columns))))
     return layouts
