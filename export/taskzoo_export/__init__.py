@@ -1,0 +1,1 @@
+"""Targets: what writes a network as a graph."""

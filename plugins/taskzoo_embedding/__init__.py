@@ -1,0 +1,1 @@
+"""The embedding task: a vector for each text."""

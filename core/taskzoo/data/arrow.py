@@ -20,7 +20,7 @@ def _rows(source: str, batches: Iterable[Any]) -> Iterator[tuple[str, Any]]:
 
 
 def parquet_rows(source: str) -> Iterator[tuple[str, Any]]:
-    with needs_extra("export", "Reading Parquet"):
+    with needs_extra("parquet", "Reading Parquet"):
         import pyarrow
         import pyarrow.parquet
     with open_bytes(source) as stream:

@@ -1,0 +1,3 @@
+from taskzoo.cli import main
+
+main()

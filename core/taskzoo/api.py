@@ -1,0 +1,111 @@
+"""The public names, all reached as `taskzoo.NAME`."""
+
+from taskzoo.agreement import Measure, plain
+from taskzoo.bundle import Bundle
+from taskzoo.data import TEXT, Column, Data, Record, Shape
+from taskzoo.engine import Candidate, Engine, EngineRequest, Target, TargetRequest
+from taskzoo.errors import (
+    BundleError,
+    DataError,
+    GateError,
+    InputError,
+    MissingExtraError,
+    ModelError,
+    OutputError,
+    PluginError,
+    TaskzooError,
+    needs_extra,
+)
+from taskzoo.evaluating import evaluate, verify
+from taskzoo.exporting import export
+from taskzoo.hooks import hookimpl
+from taskzoo.model import Model, length_limit, load
+from taskzoo.options import option
+from taskzoo.rows import Axis, Batch, Floats, Ints, Rows, assemble, equal_length_batches
+from taskzoo.samples import calibration_texts, gate_texts
+from taskzoo.source import Source
+from taskzoo.task import (
+    EvaluateRequest,
+    Export,
+    ExportRequest,
+    Fit,
+    Network,
+    Pipeline,
+    PipelineRequest,
+    Predictor,
+    Reference,
+    Samples,
+    Scores,
+    Task,
+    TrainOptions,
+    TrainRequest,
+)
+from taskzoo.text import TextEncoder, check_text, windows
+from taskzoo.training import Checkpoint, train
+from taskzoo.usage import TruncationWarning, Usage, counting
+
+__all__ = [
+    "TEXT",
+    "Axis",
+    "Batch",
+    "Bundle",
+    "BundleError",
+    "Candidate",
+    "Checkpoint",
+    "Column",
+    "Data",
+    "DataError",
+    "Engine",
+    "EngineRequest",
+    "EvaluateRequest",
+    "Export",
+    "ExportRequest",
+    "Fit",
+    "Floats",
+    "GateError",
+    "InputError",
+    "Ints",
+    "Measure",
+    "MissingExtraError",
+    "Model",
+    "ModelError",
+    "Network",
+    "OutputError",
+    "Pipeline",
+    "PipelineRequest",
+    "PluginError",
+    "Predictor",
+    "Record",
+    "Reference",
+    "Rows",
+    "Samples",
+    "Scores",
+    "Shape",
+    "Source",
+    "Target",
+    "TargetRequest",
+    "Task",
+    "TaskzooError",
+    "TextEncoder",
+    "TrainOptions",
+    "TrainRequest",
+    "TruncationWarning",
+    "Usage",
+    "assemble",
+    "calibration_texts",
+    "check_text",
+    "counting",
+    "equal_length_batches",
+    "evaluate",
+    "export",
+    "gate_texts",
+    "hookimpl",
+    "length_limit",
+    "load",
+    "needs_extra",
+    "option",
+    "plain",
+    "train",
+    "verify",
+    "windows",
+]

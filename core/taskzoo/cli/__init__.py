@@ -1,0 +1,60 @@
+"""The `taskzoo` command. Its subcommands are entry points, and import their work only when they run."""
+
+import logging
+import os
+import signal
+import sys
+from importlib.metadata import entry_points
+from typing import Any
+
+import click
+
+from taskzoo.errors import TaskzooError
+
+_GROUP = "taskzoo.commands"
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted(entry_points(group=_GROUP).names)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        for entry in entry_points(group=_GROUP, name=cmd_name):
+            try:
+                command: click.Command = entry.load()
+            except Exception as error:
+                click.echo(f"The command '{cmd_name}' ({entry.value}) failed to load: {error}", err=True)
+            else:
+                return command
+        return None
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except TaskzooError as error:
+            raise click.ClickException(str(error)) from error
+        except KeyboardInterrupt:
+            click.echo("\nInterrupted. Nothing was left half-written.", err=True)
+            ctx.exit(130)
+
+
+class _Progress(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        click.echo(record.getMessage(), err=True)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="taskzoo")
+def cli() -> None:
+    """Train NLP models, export them, prove the export right, and run it without PyTorch."""
+    log = logging.getLogger("taskzoo")
+    log.handlers, log.propagate = [_Progress()], False
+    log.setLevel(logging.INFO)
+
+
+def main() -> None:
+    # A stop from a supervisor cleans up as Ctrl-C does.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    cli(prog_name="taskzoo")

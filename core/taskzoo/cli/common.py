@@ -1,0 +1,67 @@
+"""Flags that mean the same in every command, and printing."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _parse_columns(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
+    pairs = [pair.partition("=") for value in values for pair in value.split(",")]
+    if not all(name and header for name, _, header in pairs):
+        raise click.BadParameter("write NAME=HEADER or NAME=NUMBER, such as text=review or score=3.")
+    return {name.strip(): header.strip() for name, _, header in pairs}
+
+
+task_flag = click.option("--task", help="The task, where the model leaves it in doubt.")
+device_flag = click.option("--device", type=click.Choice(["cpu", "cuda"]), default="cpu", show_default=True)
+threads_flag = click.option("--threads", type=click.IntRange(1), help="By default, the cores that may be used.")
+max_length_flag = click.option("--max-length", type=click.IntRange(1), help="The most tokens the model reads at once.")
+json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
+columns_flag = click.option(
+    "--columns", multiple=True, callback=_parse_columns, metavar="NAME=HEADER", help="Which column holds what."
+)
+
+
+def data_flag(help: str, *, required: bool) -> Callable[[F], F]:
+    return click.option("--data", multiple=True, required=required, metavar="FILE", help=f"{help} May repeat.")
+
+
+def model_flags(command: F) -> F:
+    return task_flag(device_flag(threads_flag(max_length_flag(command))))
+
+
+def show(renderable: "RenderableType") -> None:
+    from rich.console import Console
+
+    console = Console(markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = 160
+    console.print(renderable)
+
+
+def show_table(header: Sequence[str], rows: Iterable[Sequence[str]], title: str | None = None) -> None:
+    from rich.table import Column, Table
+
+    table = Table(*(Column(name, overflow="fold") for name in header), title=title)
+    for row in rows:
+        table.add_row(*row)
+    show(table)
+
+
+def show_json(value: Any) -> None:
+    from taskzoo.writers import json_bytes
+
+    click.echo(json_bytes(value), nl=False)
+
+
+def report_truncation(truncated: int, max_length: int) -> None:
+    from taskzoo.usage import truncation_notice
+
+    if truncated:
+        click.echo(truncation_notice(truncated, max_length), err=True)

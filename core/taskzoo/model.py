@@ -1,0 +1,132 @@
+"""A loaded model: any task, on any engine."""
+
+import json
+import os
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from taskzoo import options as task_options
+from taskzoo.bundle import TOKENIZER, Bundle, is_bundle
+from taskzoo.cpu import thread_count
+from taskzoo.engine import DEVICES, Engine, EngineRequest
+from taskzoo.errors import InputError, ModelError, PluginError
+from taskzoo.host import Host, Plugin
+from taskzoo.source import Source, find_source
+from taskzoo.task import Export, ExportRequest, Pipeline, PipelineRequest
+from taskzoo.text import TextEncoder
+from taskzoo.usage import TruncationWarning, counting, record, truncation_notice
+
+ModelName = str | os.PathLike[str]
+
+CHUNK_ITEMS = 4096
+"""Inputs given to a pipeline at once: enough to fill batches of equal length, and few enough to bound memory."""
+
+
+class Model:
+    """Made by `taskzoo.load`. Safe to call from many threads."""
+
+    def __init__(self, plugin: Plugin, engine: Engine, encoder: TextEncoder, settings: Mapping[str, Any]) -> None:
+        self.plugin = plugin
+        self.task = plugin.name
+        self.max_length = encoder.max_length
+        # Through JSON, so that a checkpoint's pipeline sees exactly what a bundle's will.
+        request = PipelineRequest(engine, encoder, json.loads(json.dumps(settings)))
+        self.pipeline: Pipeline = plugin.call("pipeline", request)
+
+    def predict(self, inputs: Iterable[Any], **options: Any) -> Any:
+        """One result for each input, in order."""
+        parsed = task_options.parse(self.plugin.task.options, options)
+        with counting() as usage:
+            results = self.pipeline.join(list(self._each_chunk(self.pipeline.predict, inputs, parsed)), parsed)
+        if not record(usage.tokens, usage.truncated) and usage.truncated:
+            warnings.warn(truncation_notice(usage.truncated, self.max_length), TruncationWarning, stacklevel=2)
+        return results
+
+    def observe(self, inputs: Iterable[Any]) -> list[Any]:
+        """What the gate and `verify` compare."""
+        with counting():
+            parts = self._each_chunk(self.pipeline.observe, inputs, self.plugin.task.options())
+            return [observation for part in parts for observation in part]
+
+    def _each_chunk(
+        self, call: Callable[[Sequence[Any], Any], Any], inputs: Iterable[Any], options: Any
+    ) -> Iterator[Any]:
+        if isinstance(inputs, str | bytes | Mapping) or not isinstance(inputs, Iterable):
+            raise InputError(f"Inputs come as a list, not as one {type(inputs).__name__}. For one input, pass [input].")
+        checked = []
+        for index, item in enumerate(inputs):
+            try:
+                checked.append(self.pipeline.check(item))
+            except InputError as error:
+                raise InputError(f"Input {index}: {error}") from None
+        for first in range(0, len(checked), CHUNK_ITEMS):
+            yield call(checked[first : first + CHUNK_ITEMS], options)
+
+
+@dataclass(frozen=True)
+class Found:
+    """A model and its plugin, before any weights are loaded."""
+
+    host: Host
+    plugin: Plugin
+    stored: Bundle | Source
+
+    def load(self, device: str = "cpu", threads: int | None = None, max_length: int | None = None) -> Model:
+        check_device(device)
+        if isinstance(self.stored, Source):
+            export: Export = self.plugin.call("export", ExportRequest(self.stored, max_length))
+            encoder = TextEncoder(export.tokenizer_json, export.max_length)
+            request = EngineRequest(
+                export.network, export.network.axis, export.max_length, device, thread_count(threads)
+            )
+            return Model(self.plugin, self.host.load("engine", "torch")(request), encoder, export.settings)
+        path, manifest = self.stored.path, self.stored.manifest
+        limit = length_limit(max_length, manifest.max_length)
+        encoder = TextEncoder((path / TOKENIZER).read_text("utf-8"), limit)
+        request = EngineRequest(path, manifest.axis, limit, device, thread_count(threads))
+        return Model(self.plugin, self.host.load("engine", manifest.engine)(request), encoder, manifest.settings)
+
+
+def find(model: ModelName, task: str | None = None) -> Found:
+    host = Host()
+    path = Path(model).expanduser()
+    if not is_bundle(path):
+        source = find_source(model)
+        return Found(host, host.plugin_for(source, task), source)
+    bundle = Bundle.open(path)
+    manifest = bundle.manifest
+    if task not in (None, manifest.task):
+        raise ModelError(f"{path} is a bundle for the task '{manifest.task}', not '{task}'. Leave out --task.")
+    if manifest.task not in host.names("task"):
+        raise PluginError(
+            f"{path} needs the task '{manifest.task}', which is not installed. "
+            f"Install the package {manifest.plugin['package']} (it was exported with {manifest.plugin['version']})."
+        )
+    return Found(host, host.plugin(manifest.task), bundle)
+
+
+def load(
+    model: ModelName,
+    *,
+    task: str | None = None,
+    device: str = "cpu",
+    threads: int | None = None,
+    max_length: int | None = None,
+) -> Model:
+    """Load a bundle, a checkpoint or a hub id. Only a bundle runs without PyTorch."""
+    return find(model, task).load(device, threads, max_length)
+
+
+def check_device(device: str) -> None:
+    if device not in DEVICES:
+        raise InputError(f"No device '{device}'. Use {' or '.join(DEVICES)}.")
+
+
+def length_limit(requested: int | None, limit: int) -> int:
+    """The user's `max_length` if the model can take it, else the model's own."""
+    if requested is not None and not 0 < requested <= limit:
+        raise InputError(f"--max-length must be between 1 and this model's limit of {limit}, not {requested}.")
+    return requested or limit

@@ -1,0 +1,109 @@
+"""Token sequences without padding, and the batches that engines make of them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import chain
+from typing import Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int64]
+Floats = NDArray[np.float32]
+
+Axis = Literal["item", "token", "position"]
+"""What the first axis of a network's output counts: rows, all tokens, or the chosen positions."""
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Token sequences laid end to end. A row is what the network sees at once: a text, a pair or a window."""
+
+    lengths: Ints
+    """(rows,)"""
+    tokens: Mapping[str, Ints]
+    """Name to (total tokens,): `input_ids`, `token_type_ids`, and any extra input of the head."""
+    positions: Ints | None = None
+    """For the "position" axis: the indexes, into the total tokens, at which the head runs."""
+
+    @classmethod
+    def of(cls, input_ids: Sequence[Sequence[int]], token_type_ids: Sequence[Sequence[int]] | None = None) -> Self:
+        lengths = np.fromiter(map(len, input_ids), np.int64, len(input_ids))
+        ids = np.fromiter(chain.from_iterable(input_ids), np.int64, int(lengths.sum()))
+        if token_type_ids is None:
+            types = np.zeros_like(ids)
+        else:
+            types = np.fromiter(chain.from_iterable(token_type_ids), np.int64, len(ids))
+        return cls(lengths, {"input_ids": ids, "token_type_ids": types})
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    @cached_property
+    def starts(self) -> Ints:
+        """(rows,): the index of each row's first token."""
+        return np.cumsum(self.lengths) - self.lengths
+
+    @property
+    def places(self) -> Ints:
+        """(total tokens,): each token's place in its own row."""
+        return np.arange(self.lengths.sum()) - np.repeat(self.starts, self.lengths)
+
+    def at(self, positions: Ints) -> Self:
+        return replace(self, positions=positions)
+
+    def with_tokens(self, **extras: Ints) -> Self:
+        return replace(self, tokens={**self.tokens, **extras})
+
+    def output_size(self, axis: Axis) -> int:
+        if axis == "position":
+            assert self.positions is not None, "rows for a 'position' network need Rows.at(positions)"
+            return len(self.positions)
+        return len(self) if axis == "item" else int(self.lengths.sum())
+
+
+@dataclass(frozen=True)
+class Batch:
+    feed: dict[str, Ints]
+    """Name to (items, tokens); for the "position" axis also `positions`, indexes into the flattened batch."""
+    destination: Ints
+    """Where the batch's output belongs on the first axis of the whole output."""
+
+
+def equal_length_batches(rows: Rows, axis: Axis, max_batch_tokens: int) -> Iterator[Batch]:
+    """Batch rows of equal length together, longest first.
+
+    With no padding there is no wasted work and no mask, and a row's numbers cannot depend on its neighbours.
+    """
+    order = np.argsort(-rows.lengths, kind="stable")
+    if axis == "position":
+        assert rows.positions is not None, "rows for a 'position' network need Rows.at(positions)"
+        by_token = np.argsort(rows.positions, kind="stable")
+        bounds = np.searchsorted(rows.positions[by_token], np.append(rows.starts, rows.lengths.sum()))
+    for group in np.split(order, np.flatnonzero(np.diff(rows.lengths[order])) + 1):
+        length = int(rows.lengths[group[0]])
+        size = max(1, max_batch_tokens // length)
+        for first in range(0, len(group), size):
+            members = group[first : first + size]
+            index = rows.starts[members, None] + np.arange(length)
+            feed = {name: values[index] for name, values in rows.tokens.items()}
+            if axis == "item":
+                yield Batch(feed, members)
+            elif axis == "token":
+                yield Batch(feed, index.ravel())
+            elif rows.positions is not None:
+                chosen = np.concatenate([by_token[bounds[row] : bounds[row + 1]] for row in members])
+                if len(chosen):
+                    feed["positions"] = np.searchsorted(index.ravel(), rows.positions[chosen])
+                    yield Batch(feed, chosen)
+
+
+def assemble(rows: Rows, axis: Axis, parts: Iterator[tuple[Ints, Floats]]) -> Floats:
+    """Put each batch's (destination, output) in its place."""
+    destination, output = next(parts)
+    whole = np.empty((rows.output_size(axis), *output.shape[1:]), np.float32)
+    whole[destination] = output
+    for destination, output in parts:
+        whole[destination] = output
+    return whole

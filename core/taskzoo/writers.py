@@ -1,0 +1,77 @@
+"""Writes results a chunk at a time, so that memory does not grow with the input."""
+
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import orjson
+
+from taskzoo.agreement import plain
+from taskzoo.errors import OutputError, needs_extra
+from taskzoo.publish import staged_file
+
+Chunks = Iterable[tuple[Sequence[Any], Any]]
+"""Inputs and their results."""
+
+
+def json_bytes(value: Any) -> bytes:
+    return orjson.dumps(value, default=plain, option=orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE)
+
+
+def write_jsonl(chunks: Chunks, file: BinaryIO) -> None:
+    for inputs, results in chunks:
+        file.writelines(json_bytes({"input": a, "result": b}) for a, b in zip(inputs, results, strict=True))
+        file.flush()
+
+
+def _write_npy(chunks: Chunks, file: BinaryIO) -> None:
+    header: dict[str, Any] = {}
+    for _, results in chunks:
+        if not isinstance(results, np.ndarray):
+            raise OutputError("A .npy file holds one array, and this task's results are not one. Use .jsonl.")
+        if not header:
+            header = np.lib.format.header_data_from_array_1_0(np.ascontiguousarray(results[:0]))
+            np.lib.format.write_array_header_1_0(file, header)
+        header["shape"] = (header["shape"][0] + len(results), *results.shape[1:])
+        file.write(results.tobytes())
+    # numpy pads the header so that the first axis can grow in place.
+    file.seek(0)
+    np.lib.format.write_array_header_1_0(file, header)
+
+
+def _write_parquet(chunks: Chunks, file: BinaryIO) -> None:
+    with needs_extra("parquet", "Writing Parquet"):
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+
+    writer = None
+    try:
+        for inputs, results in chunks:
+            # Only arrays have a type that the first chunk settles; other results are stored as JSON text.
+            if isinstance(results, np.ndarray) and results.ndim == 2:
+                column = pa.FixedSizeListArray.from_arrays(results.ravel(), results.shape[1])
+            else:
+                column = pa.array([json_bytes(result)[:-1].decode() for result in results])
+            table = pa.table({"input": plain(inputs), "result": column})
+            writer = writer or pq.ParquetWriter(file, table.schema, use_dictionary=False)
+            writer.write_table(table)
+    finally:
+        if writer is not None:
+            writer.close()
+
+
+_WRITERS: dict[str, Callable[[Chunks, BinaryIO], None]] = {
+    ".jsonl": write_jsonl,
+    ".npy": _write_npy,
+    ".parquet": _write_parquet,
+}
+
+
+def write_file(chunks: Chunks, path: Path) -> None:
+    """The file appears only when it is complete."""
+    write = _WRITERS.get(path.suffix.lower())
+    if write is None or path.is_dir():
+        raise OutputError(f"Cannot write results to {path}. Name a file that ends in {', '.join(_WRITERS)}.")
+    with staged_file(path) as staged, staged.open("wb") as file:
+        write(chunks, file)

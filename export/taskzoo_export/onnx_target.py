@@ -1,0 +1,63 @@
+"""The `onnx` target: a graph tuned for ONNX Runtime on the CPU."""
+
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+
+from taskzoo import Candidate, TargetRequest, needs_extra
+
+with needs_extra("export", "Exporting"):
+    import onnx_ir as ir
+
+    from taskzoo_export.calibrate import measure
+    from taskzoo_export.lower import lower
+    from taskzoo_export.passes import simplify
+    from taskzoo_export.plan import choices, ladder
+    from taskzoo_export.trace import trace
+
+log = logging.getLogger("taskzoo")
+
+MAX_INT8_CANDIDATES = 7
+
+
+class OnnxTarget:
+    engine = "onnxruntime"
+    automatic = ("int8",)
+
+    def __init__(self, request: TargetRequest) -> None:
+        self._request = request
+        self._template = trace(request.network, request.max_length)
+        self._products = simplify(self._template)
+
+    def candidates(self, precision: str) -> Iterator[Candidate]:
+        if precision == "int8":
+            yield from self._int8_candidates()
+        else:
+            yield _candidate(precision, "", lower(self._template, self._products, precision))
+
+    def _int8_candidates(self) -> Iterator[Candidate]:
+        log.info("Calibrating")
+        products = self._products
+        modules = [name for product in products for name in product.modules]
+        statistics = measure(self._request.network, modules, self._request.calibrate)
+        found = [[statistics[name] for name in product.modules if name in statistics] for product in products]
+        options = [choices(product, each) for product, each in zip(products, found, strict=True)]
+        plans = ladder(options, base_cost=sum(product.weight.size for product in products))
+        for _, plan in zip(range(MAX_INT8_CANDIDATES), plans, strict=False):
+            schemes = [
+                choice.scheme and (choice.scheme, each[0].sample.mean(0))
+                for choice, each in zip(plan, found, strict=True)
+            ]
+            kinds = ["fp32" if not x.scheme else "fixed" if x.scheme.step else "per token" for x in plan]
+            detail = ", ".join(
+                f"{kinds.count(kind)} {kind}" for kind in ("fixed", "per token", "fp32") if kind in kinds
+            )
+            yield _candidate("int8", f"(products: {detail})", lower(self._template, products, "int8", schemes))
+
+
+def _candidate(precision: str, detail: str, model: ir.Model) -> Candidate:
+    def write(folder: Path) -> None:
+        # Weights always go to a file of their own: protobuf stops at 2 GB, and the runtime can map the file.
+        ir.save(model, folder / "model.onnx", external_data="model.onnx.data")
+
+    return Candidate(precision, detail, write)

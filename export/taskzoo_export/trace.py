@@ -1,0 +1,124 @@
+"""A network to an ONNX graph, with no code per architecture."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
+
+from taskzoo import ModelError, Network
+from taskzoo.forward import Forward
+
+OPSET = 23
+_IMPLEMENTATION = "taskzoo_onnx"
+_EXAMPLE = (3, 7)
+"""Items and tokens of the traced batch. Sizes of 1, or two equal sizes, would be taken for constants."""
+
+
+def trace(network: Network, max_length: int) -> ir.Model:
+    """The graph takes `Network.inputs` as `equal_length_batches` lays them out, and gives `output`."""
+    items, tokens = _EXAMPLE[0], min(_EXAMPLE[1], max_length)
+    dim = torch.export.Dim.DYNAMIC
+    examples, shapes = [], []
+    for name in network.inputs:
+        chosen = name == "positions"
+        examples.append(torch.arange(5) if chosen else torch.zeros(items, tokens, dtype=torch.int64))
+        shapes.append({0: dim} if chosen else {0: dim, 1: dim})
+    try:
+        with _onnx_attention(network.backbone), _quiet():
+            program = torch.onnx.export(
+                Forward(network),
+                tuple(examples),
+                input_names=list(network.inputs),
+                output_names=["output"],
+                dynamic_shapes=(tuple(shapes),),
+                opset_version=OPSET,
+                dynamo=True,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise ModelError(
+            f"PyTorch cannot trace {type(network.backbone).__name__} ({cause}). The checkpoint itself still runs."
+        ) from error
+    assert program is not None
+    model: ir.Model = program.model
+    return model
+
+
+def _attention(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    is_causal: bool | None = None,
+    position_bias: Tensor | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    """Emits one Attention operator, on (items, tokens, width), which spares the transposes to and from heads."""
+    causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
+    mask = attention_mask
+    if position_bias is not None:
+        mask = position_bias if mask is None else position_bias.masked_fill(~mask, -torch.inf)
+    items, heads, tokens, size = query.shape
+    output = torch.onnx.ops.symbolic(
+        "Attention",
+        [*(each.transpose(1, 2).flatten(2) for each in (query, key, value)), *([] if mask is None else [mask])],
+        {
+            "q_num_heads": heads,
+            "kv_num_heads": key.shape[1],
+            "scale": float(size**-0.5 if scaling is None else scaling),
+            "softcap": float(softcap or 0),
+            "is_causal": int(causal and attention_mask is None),
+        },
+        dtype=query.dtype,
+        shape=(items, tokens, heads * value.shape[-1]),
+        version=OPSET,
+    )
+    return output.unflatten(2, (heads, -1)), None
+
+
+def _mask(mask_function: Any, **arguments: Any) -> Tensor | None:
+    """Batches have no padding, so only a pattern such as a sliding window needs a mask."""
+    if mask_function in (masking_utils.bidirectional_mask_function, masking_utils.causal_mask_function):
+        return None
+    arguments.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
+    mask: Tensor = masking_utils.sdpa_mask(mask_function=mask_function, **arguments)
+    return mask
+
+
+AttentionInterface.register(_IMPLEMENTATION, _attention)
+AttentionMaskInterface.register(_IMPLEMENTATION, _mask)
+
+
+@contextmanager
+def _onnx_attention(backbone: Any) -> Iterator[None]:
+    """A model that does not use transformers' attention interface is traced as plain operators."""
+    before = backbone.config._attn_implementation
+    if backbone._can_set_attn_implementation():
+        backbone.set_attn_implementation(_IMPLEMENTATION)
+    try:
+        yield
+    finally:
+        if backbone.config._attn_implementation != before:
+            backbone.set_attn_implementation(before)
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter's notices are about its own internals. The gate is what judges the trace."""
+    disabled = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(disabled)

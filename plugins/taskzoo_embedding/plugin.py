@@ -1,0 +1,68 @@
+"""The embedding task's hooks."""
+
+from taskzoo import (
+    EvaluateRequest,
+    Export,
+    ExportRequest,
+    Fit,
+    Pipeline,
+    PipelineRequest,
+    Scores,
+    Source,
+    Task,
+    TrainRequest,
+    hookimpl,
+    needs_extra,
+)
+from taskzoo_embedding.data import read_samples
+from taskzoo_embedding.evaluate import score_pairs
+from taskzoo_embedding.predict import EmbeddingOptions, EmbeddingPipeline
+
+
+def _recognise(source: Source) -> Fit:
+    if source.json("modules.json") is not None:
+        kind = (source.json("config_sentence_transformers.json") or {}).get("model_type", "SentenceTransformer")
+        return Fit.MADE_FOR if kind == "SentenceTransformer" else Fit.NO
+    if (source.json("config.json") or {}).get("is_encoder_decoder") or "LMHead" in source.architecture:
+        return Fit.NO
+    if source.architecture.endswith("Model"):
+        return Fit.MADE_FOR
+    pretrained = not source.architecture or source.architecture.endswith(("ForMaskedLM", "ForPreTraining"))
+    return Fit.POSSIBLE if pretrained else Fit.NO
+
+
+@hookimpl
+def task() -> Task:
+    return Task(
+        summary="A vector for each text",
+        recognise=_recognise,
+        samples=read_samples,
+        default_base="sentence-transformers/all-MiniLM-L6-v2",
+        options=EmbeddingOptions,
+    )
+
+
+@hookimpl
+def pipeline(request: PipelineRequest) -> Pipeline:
+    return EmbeddingPipeline(request)
+
+
+@hookimpl
+def train(request: TrainRequest) -> float:
+    with needs_extra("train", "Training"):
+        from taskzoo_embedding.train import train_on_pairs
+
+    return train_on_pairs(request)
+
+
+@hookimpl
+def evaluate(request: EvaluateRequest) -> Scores:
+    return score_pairs(request)
+
+
+@hookimpl
+def export(request: ExportRequest) -> Export:
+    with needs_extra("export", "Opening a checkpoint"):
+        from taskzoo_embedding.export import describe
+
+    return describe(request)

@@ -1,0 +1,94 @@
+"""Runs a bundle's graph on ONNX Runtime's CPU provider."""
+
+import mmap
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from taskzoo import (
+    Batch,
+    BundleError,
+    EngineRequest,
+    Floats,
+    Ints,
+    ModelError,
+    Rows,
+    assemble,
+    equal_length_batches,
+    needs_extra,
+)
+
+with needs_extra("cpu", "Running an ONNX bundle"):
+    import onnxruntime as ort
+
+GRAPH = "model.onnx"
+WEIGHTS = "model.onnx.data"
+MAX_BATCH_TOKENS = 256
+"""Products are at full speed from about 100 rows, and larger batches push activations out of the cache."""
+
+
+class OnnxRuntimeEngine:
+    """Gives a lone batch all the threads, and many batches one single-threaded worker a core."""
+
+    def __init__(self, request: EngineRequest) -> None:
+        if request.device != "cpu":
+            raise ModelError(
+                f"This bundle runs on the CPU only. Use --device cpu, or load its source checkpoint on {request.device}."
+            )
+        assert isinstance(request.network, Path)
+        self._folder, self._axis, self._threads = request.network, request.axis, request.threads
+        # Held open, so that a session made later gets these weights even if the bundle was replaced meanwhile,
+        # and so that the graph cannot name any other file. Pages that no input touches are never read.
+        self._graph = (self._folder / GRAPH).read_bytes()
+        with (self._folder / WEIGHTS).open("rb") as file:
+            self._weights = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        self._sessions: dict[int, Any] = {}
+        self._creating = threading.Lock()
+        self._alone = threading.Lock()
+        self._workers = ThreadPoolExecutor(self._threads, "taskzoo-onnx")
+        self._inputs = [each.name for each in self._session(self._threads).get_inputs()]
+
+    def run(self, rows: Rows) -> Floats:
+        batches = list(equal_length_batches(rows, self._axis, MAX_BATCH_TOKENS))
+        if len(batches) < self._threads + (self._threads == 1) and self._alone.acquire(blocking=False):
+            try:
+                return assemble(rows, self._axis, (self._run(batch, self._threads) for batch in batches))
+            finally:
+                self._alone.release()
+        # Closing map's iterator cancels the batches not yet begun, so Ctrl-C and errors end the work at once.
+        return assemble(rows, self._axis, self._workers.map(self._run, batches))
+
+    def _run(self, batch: Batch, threads: int = 1) -> tuple[Ints, Floats]:
+        return batch.destination, self._session(threads).run(None, {x: batch.feed[x] for x in self._inputs})[0]
+
+    def _session(self, threads: int) -> Any:
+        with self._creating:
+            if threads not in self._sessions:
+                self._sessions[threads] = self._create(threads)
+            return self._sessions[threads]
+
+    def _create(self, threads: int) -> Any:
+        options = ort.SessionOptions()
+        options.intra_op_num_threads = threads
+        options.log_severity_level = 3
+        # The target has fused what is worth fusing. The runtime's own fusions cost start-up time, and one of
+        # them (SkipLayerNormalization) is ten times slower than the operators that it replaces.
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
+        # A memory plan is kept for every shape seen, and shapes rarely repeat.
+        options.enable_mem_pattern = False
+        # Idle threads must not spin on a core that the workers need.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
+        options.add_external_initializers_from_files_in_memory([WEIGHTS], [self._weights], [len(self._weights)])
+        try:
+            session = ort.InferenceSession(self._graph, options, ["CPUExecutionProvider"])
+        except Exception as error:  # ONNX Runtime's errors share no base class
+            raise BundleError(
+                f"ONNX Runtime {ort.__version__} cannot load {self._folder / GRAPH} ({error}). "
+                "Upgrade it, or export the bundle again."
+            ) from error
+        if hasattr(mmap, "MADV_DONTNEED"):
+            # The session has packed its own copy of the products' weights.
+            self._weights.madvise(mmap.MADV_DONTNEED)
+        return session

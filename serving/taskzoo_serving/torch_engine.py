@@ -1,0 +1,47 @@
+"""Runs a checkpoint in PyTorch, behind the same pipelines as a bundle."""
+
+from taskzoo import (
+    Batch,
+    Engine,
+    EngineRequest,
+    Floats,
+    Ints,
+    ModelError,
+    Network,
+    Rows,
+    assemble,
+    equal_length_batches,
+    needs_extra,
+)
+
+with needs_extra("export", "Running a checkpoint"):
+    import torch
+
+    from taskzoo.forward import Forward
+
+MAX_BATCH_TOKENS = 2048
+
+
+def open_engine(request: EngineRequest) -> Engine:
+    assert isinstance(request.network, Network)
+    if request.device == "cuda" and not torch.cuda.is_available():
+        raise ModelError("PyTorch finds no CUDA device. Install a CUDA build and a driver, or use --device cpu.")
+    torch.set_num_threads(request.threads)
+    return TorchEngine(request.network, request.device)
+
+
+class TorchEngine:
+    """Eager fp32."""
+
+    def __init__(self, network: Network, device: str) -> None:
+        self._network, self._device = network, device
+        self._forward = Forward(network).to(device)
+
+    def run(self, rows: Rows) -> Floats:
+        axis = self._network.axis
+        return assemble(rows, axis, map(self._run, equal_length_batches(rows, axis, MAX_BATCH_TOKENS)))
+
+    def _run(self, batch: Batch) -> tuple[Ints, Floats]:
+        with torch.inference_mode():
+            output = self._forward(*(torch.from_numpy(batch.feed[x]).to(self._device) for x in self._network.inputs))
+        return batch.destination, output.cpu().numpy()
