@@ -194,7 +194,7 @@ def test_parquet(monkeypatch):
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(CLEAN), "x.parquet")
     assert [record.values for record in Data.of("x.parquet").records(*SHAPES)] == CLEAN
     monkeypatch.setitem(sys.modules, "pyarrow", None)
-    with pytest.raises(MissingExtraError, match="export"):
+    with pytest.raises(MissingExtraError, match="parquet"):
         next(Data.of("x.parquet").records(TEXT))
 
 

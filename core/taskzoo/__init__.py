@@ -27,4 +27,4 @@ def __dir__() -> list[str]:
 def _submodules() -> set[str]:
     from pkgutil import iter_modules
 
-    return {module.name for module in iter_modules(__path__)}
+    return {module.name for module in iter_modules(import_module(__name__).__path__)}

@@ -20,9 +20,10 @@ class Forward(nn.Module):
         inputs = {name: feed[name] for name in ("input_ids", "token_type_ids") if name in feed}
         no_cache = {"use_cache": False} if getattr(self.backbone.config, "use_cache", False) else {}
         hidden = self.backbone(**inputs, **no_cache)[0]
-        output: Tensor
         if self._network.axis == "item":
-            output = self.head(hidden, ones_like(feed["input_ids"]), **{x: feed[x] for x in self._network.extras})
+            output: Tensor = self.head(
+                hidden, ones_like(feed["input_ids"]), **{x: feed[x] for x in self._network.extras}
+            )
         elif self._network.axis == "token":
             output = self.head(hidden.flatten(0, 1))
         else:

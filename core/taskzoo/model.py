@@ -5,6 +5,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -38,12 +39,18 @@ class Model:
 
     def predict(self, inputs: Iterable[Any], **options: Any) -> Any:
         """One result for each input, in order."""
-        parsed = task_options.parse(self.plugin.task.options, options)
+        parsed: Any = task_options.parse(self.plugin.task.options, options)
         with counting() as usage:
             results = self.pipeline.join(list(self._each_chunk(self.pipeline.predict, inputs, parsed)), parsed)
         if not record(usage.tokens, usage.truncated) and usage.truncated:
             warnings.warn(truncation_notice(usage.truncated, self.max_length), TruncationWarning, stacklevel=2)
         return results
+
+    def __getattr__(self, name: str) -> Any:
+        """The task's further calls; see `Task.methods`."""
+        if name == "plugin" or name not in self.plugin.task.methods:
+            raise AttributeError(f"This model has no attribute '{name}'.")
+        return partial(self.plugin.task.methods[name], self)
 
     def observe(self, inputs: Iterable[Any]) -> list[Any]:
         """What the gate and `verify` compare."""

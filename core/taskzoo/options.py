@@ -38,7 +38,7 @@ class Option:
     """One field of an options dataclass, with its type taken apart."""
 
     name: str
-    kind: type
+    kind: Any
     choices: tuple[str, ...]
     many: bool
     nullable: bool
@@ -90,7 +90,8 @@ def describe(options: type) -> dict[str, Option]:
 
 
 def parse(options: type[T], values: Mapping[str, Any]) -> T:
-    known = describe(options)
+    kind: type = options
+    known = describe(kind)
     if unknown := sorted(values.keys() - known.keys()):
         raise InputError(f"Unknown option '{unknown[0]}'. This task takes: {', '.join(known) or 'no options'}.")
     return options(**{name: known[name].check(value) for name, value in values.items()})

@@ -71,6 +71,8 @@ class Task:
     """The layouts of `run --input`. Columns of a layout with several are also flags of `run`."""
     options: type = NoOptions
     train_options: type[TrainOptions] = TrainOptions
+    methods: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    """Calls that the task's models have besides `predict`. Each takes the `Model` first."""
 
 
 def input_of(row: Record) -> Any:

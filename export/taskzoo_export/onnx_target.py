@@ -45,7 +45,7 @@ class OnnxTarget:
         plans = ladder(options, base_cost=sum(product.weight.size for product in products))
         for _, plan in zip(range(MAX_INT8_CANDIDATES), plans, strict=False):
             schemes = [
-                choice.scheme and (choice.scheme, each[0].sample.mean(0))
+                (choice.scheme, each[0].sample.mean(0)) if choice.scheme else None
                 for choice, each in zip(plan, found, strict=True)
             ]
             kinds = ["fp32" if not x.scheme else "fixed" if x.scheme.step else "per token" for x in plan]

@@ -2,6 +2,7 @@
 
 import ast
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -72,7 +73,7 @@ def _gather_products(graph: ir.Graph) -> list[Product]:
     for node in graph:
         if found := _dense_layer(node):
             readers.setdefault(input_of(node), []).append((node, *found))
-    products = []
+    products: list[Product] = []
     for x, layers in readers.items():
         nodes, parts, outputs = zip(*layers, strict=True)
         widths = [part.weight.shape[1] for part in parts]
@@ -148,7 +149,8 @@ def _choose_rows_earlier(graph: ir.Graph) -> bool:
             continue
         build = Builder(choice)
         inputs = [_chosen(build, each, positions) if each in per_token else each for each in node.inputs]
-        moved = build(node.op_type, *inputs, **dict(node.attributes))
+        attributes: dict[str, Any] = dict(node.attributes)
+        moved = build(node.op_type, *inputs, **attributes)
         for reshape in node.outputs[0].consumers():
             for twin in reshape.outputs[0].consumers():
                 replace(twin.outputs[0], moved)

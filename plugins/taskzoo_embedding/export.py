@@ -62,7 +62,7 @@ class _Reference:
             if prompt:  # the library would add a prompt that the text already has
                 prompt = next((p for p in ([prompt] if name else prompts.values()) if text.startswith(p)), prompt)
             groups.setdefault(prompt, []).append((index, text.removeprefix(prompt)))
-        vectors = {}
+        vectors: dict[int, Floats] = {}
         for prompt, members in groups.items():
             indexes, texts = zip(*members, strict=True)
             # Whole vectors, whatever the model's `truncate_dim`.

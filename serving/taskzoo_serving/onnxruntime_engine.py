@@ -34,7 +34,7 @@ class OnnxRuntimeEngine:
     def __init__(self, request: EngineRequest) -> None:
         if request.device != "cpu":
             raise ModelError(
-                f"This bundle runs on the CPU only. Use --device cpu, or load its source checkpoint on {request.device}."
+                f"This bundle runs on the CPU only. Use --device cpu, or load its checkpoint on {request.device}."
             )
         assert isinstance(request.network, Path)
         self._folder, self._axis, self._threads = request.network, request.axis, request.threads

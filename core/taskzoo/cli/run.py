@@ -71,10 +71,8 @@ def run(
         raise OutputError(f"{output} is the input too, and would be lost. Choose another --output.")
     model: Model = ctx.meta["found"].load(device, threads, max_length)
     with counting() as usage:
-        if sources:
-            batches = _batches(model, Data.of(sources, columns))
-        else:
-            batches = iter([[fields] if fields else list(texts)])
+        typed = [fields] if fields else list(texts)
+        batches = _batches(model, Data.of(sources, columns)) if sources else iter([typed])
         chunks = ((inputs, model.predict(inputs, **options)) for inputs in batches)
         if output:
             write_file(chunks, output)
