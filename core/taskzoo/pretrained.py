@@ -1,26 +1,32 @@
 """Helpers for the torch side of a plugin. Import this only inside `train` and `export`."""
 
 import inspect
+import logging
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass
 from typing import Any
 
-from taskzoo.errors import ModelError, TaskzooError, needs_extra
+from taskzoo.errors import ModelError, OutputError, TaskzooError, needs_extra
+from taskzoo.model import length_limit
 from taskzoo.source import Source
 from taskzoo.task import TrainRequest
+from taskzoo.text import TextEncoder
 
 with needs_extra("export", "Opening a checkpoint"):
     import torch
     import transformers
+
+log = logging.getLogger("taskzoo")
 
 # transformers' stand-in for "no limit" is 1e30.
 _NO_LIMIT = 10**9
 
 
 @contextmanager
-def loading(source: Source) -> Iterator[None]:
-    """Load without the libraries' progress bars and reports, and give their errors a remedy."""
+def loading(source: Source, *, saving: bool = False) -> Iterator[None]:
+    """Load or save without the libraries' progress bars and reports, and give their errors a remedy."""
     logs = transformers.utils.logging
     verbosity, bars = logs.get_verbosity(), logs.is_progress_bar_enabled()
     logs.set_verbosity_error()
@@ -31,6 +37,8 @@ def loading(source: Source) -> Iterator[None]:
         raise
     except Exception as error:  # safetensors, tokenizers and transformers share no base class
         cause = str(error).strip().partition("\n")[0]
+        if saving:
+            raise OutputError(f"Cannot write the checkpoint ({cause}). Free some space, then train again.") from error
         raise ModelError(
             f"Cannot load {source.name} ({type(error).__name__}: {cause}). Check that it is complete and opens "
             "in transformers; code that comes with a model is never run."
@@ -39,6 +47,60 @@ def loading(source: Source) -> Iterator[None]:
         logs.set_verbosity(verbosity)
         if bars:
             logs.enable_progress_bar()
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    """A transformers model with a task's head, in fp32, and its tokenizer."""
+
+    model: Any
+    tokenizer: Any
+    max_length: int
+
+    def encoder(self) -> TextEncoder:
+        """Tokenises as the model's pipeline will."""
+        return TextEncoder(tokenizer_json(self.tokenizer), self.max_length)
+
+
+def open_pretrained(
+    source: Source,
+    auto_class: str,
+    max_length: int | None,
+    *,
+    usual_length: int = _NO_LIMIT,
+    new_head: bool = False,
+    **config: Any,
+) -> Pretrained:
+    """Open a checkpoint with a transformers auto class, such as "AutoModelForMaskedLM".
+
+    transformers fills in missing weights at random. Here that is an error, except in the head if `new_head` is set.
+    Without a `max_length` the limit is the model's, up to `usual_length`.
+    """
+    with loading(source):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False)
+        model, report = getattr(transformers, auto_class).from_pretrained(
+            source.folder,
+            dtype=torch.float32,
+            trust_remote_code=False,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+            **config,
+        )
+    if len(tokenizer) <= len(set(tokenizer.all_special_ids)):  # what transformers makes of no tokenizer files
+        raise ModelError(f"{source.name} has no tokenizer files. Save its tokenizer into the same folder.")
+    missing = sorted({*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])})
+    # BERT keeps the first layer of its classifier, the pooler, in the backbone.
+    in_backbone = [x for x in missing if x.startswith(f"{model.base_model_prefix}.") and ".pooler." not in x]
+    if in_backbone or (missing and not new_head):
+        remedy = "Download or save it again." if in_backbone else "Train it for this task first."
+        raise ModelError(
+            f"{source.name} lacks weights that {type(model).__name__} needs, such as {(in_backbone or missing)[0]}, "
+            f"or has them in another size. {remedy}"
+        )
+    if missing:
+        log.info("%s has no head for this data, so a new one is trained", source.name)
+    limit = position_limit(model.base_model, tokenizer)
+    return Pretrained(model, tokenizer, length_limit(max_length, limit) if max_length else min(limit, usual_length))
 
 
 def position_limit(backbone: Any, tokenizer: Any) -> int:
