@@ -41,7 +41,7 @@ def verify(bundle: ModelName, *, device: str = "cpu", threads: int | None = None
     opened = Bundle.open(Path(bundle).expanduser())
     model = load(opened, device=device, threads=threads)
     inputs, recorded = opened.probes()
-    actual = model.observe(inputs)
+    actual = [model.pipeline.condense(each) for each in model.observe(inputs)]
     if opened.manifest.precision == "fp32":
         return [to_rounding(recorded, actual)]
     # Another CPU rounds differently, and quantisation enlarges that, so the task's own limits apply.

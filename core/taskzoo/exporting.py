@@ -25,7 +25,7 @@ from taskzoo.host import Plugin
 from taskzoo.model import Found, Model, ModelName, find
 from taskzoo.publish import publish, staging
 from taskzoo.source import Source
-from taskzoo.task import Export, ExportRequest
+from taskzoo.task import Export, ExportRequest, Pipeline
 from taskzoo.text import TextEncoder
 
 log = logging.getLogger("taskzoo")
@@ -113,7 +113,9 @@ def export(
             files={},
         )
         (best.folder / bundles.TOKENIZER).write_text(described.tokenizer_json, "utf-8")
-        (best.folder / bundles.PROBES).write_text(json.dumps(_probes(described.samples, best.verdict)), "utf-8")
+        (best.folder / bundles.PROBES).write_text(
+            json.dumps(_probes(described.samples, best.verdict, source_model.pipeline)), "utf-8"
+        )
         (best.folder / bundles.CARD).write_text(bundles.model_card(manifest), "utf-8")
         manifest = replace(
             manifest, files={path.name: bundles.file_hash(path) for path in sorted(best.folder.iterdir())}
@@ -186,13 +188,13 @@ def _own_samples(plugin: Plugin, data: DataName | None) -> tuple[list[Any], list
     return inputs[:held], inputs[held : held + OWN_GATE_SAMPLES], Data.of(data) if found.labelled else None
 
 
-def _probes(samples: Sequence[Any], verdict: Verdict) -> dict[str, Any]:
+def _probes(samples: Sequence[Any], verdict: Verdict, pipeline: Pipeline) -> dict[str, Any]:
     """Samples from the shortest to the longest. They are the plugin's own: a user's data stays out of the bundle."""
     by_size = sorted(range(len(samples)), key=lambda index: len(repr(samples[index])))
     chosen = sorted({by_size[round(step * (len(by_size) - 1) / (PROBE_COUNT - 1))] for step in range(PROBE_COUNT)})
     return {
         "inputs": [plain(samples[index]) for index in chosen],
-        "observations": [plain(verdict.observations[index]) for index in chosen],
+        "observations": [plain(pipeline.condense(verdict.observations[index])) for index in chosen],
     }
 
 

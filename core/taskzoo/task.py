@@ -115,6 +115,10 @@ class Pipeline(ABC):
         """
         return [plain(result) for result in self.predict(inputs, options)]
 
+    def condense(self, observation: Any) -> Any:
+        """A smaller form of an observation, for a bundle's probes. `agreement` must take it too."""
+        return observation
+
     def join(self, parts: Sequence[Any], options: Any) -> Any:
         """The results of any number of `predict` calls as those of one."""
         return list(chain.from_iterable(parts))

@@ -15,6 +15,9 @@ from taskzoo_export.plan import GELU_FLOOR, Scheme, weight_steps
 _SMALLEST_TABLE_ROWS = 4096
 """Position and type tables are small, and add to every token, so they stay exact."""
 
+_Shared = dict[tuple[object, int], ir.Value]
+"""Zero points for every token, by shape and value. Layers share them, since each node costs a lone input 2 us."""
+
 
 def lower(
     template: ir.Model,
@@ -24,12 +27,13 @@ def lower(
 ) -> ir.Model:
     """A copy of `template` that runs. Each scheme comes with the mean of its product's input."""
     model = template.clone()
+    shared: _Shared = {}
     for node in list(model.graph):
         build = Builder(node)
         if node.op_type == PRODUCT:
             index = node.attributes["index"].as_int()
             if schemes and (scheme := schemes[index]):
-                output = _in_int8(build, input_of(node), products[index], *scheme)
+                output = _in_int8(build, input_of(node), products[index], *scheme, shared)
             else:
                 output = _in_float(build, input_of(node), products[index], half=precision == "fp16")
             replace(node.outputs[0], output)
@@ -64,7 +68,7 @@ def _small_table(build: Builder, table: Floats, ids: ir.Value, precision: str) -
     return build("Mul", build("Cast", rows, to=ir.DataType.FLOAT), build("Gather", steps, ids))
 
 
-def _in_int8(build: Builder, x: ir.Value, product: Product, scheme: Scheme, mean: Tensor) -> ir.Value:
+def _in_int8(build: Builder, x: ir.Value, product: Product, scheme: Scheme, mean: Tensor, shared: _Shared) -> ir.Value:
     weight = torch.tensor(product.weight)
     shift = torch.zeros_like(mean) if scheme.shift is None else scheme.shift
     smoothing = torch.ones_like(mean) if scheme.smoothing is None else scheme.smoothing
@@ -76,6 +80,7 @@ def _in_int8(build: Builder, x: ir.Value, product: Product, scheme: Scheme, mean
     if product.bias is not None:
         bias += torch.tensor(product.bias)
 
+    key = (x if x.shape is None or x.shape.has_unknown_dim() else x.shape[:-1], scheme.zero_point)
     if scheme.shift is not None:
         x = build("Sub", x, shift.numpy())
     if scheme.smoothing is not None:
@@ -96,7 +101,8 @@ def _in_int8(build: Builder, x: ir.Value, product: Product, scheme: Scheme, mean
     else:
         top, least = build("ReduceMax", build("Abs", x), last), 1e-12
     token_steps = build("Clip", build("Mul", top, np.float32(1 / (255 - scheme.zero_point))), np.float32(least))
-    zero_points = build("Expand", zero_point, build("Shape", token_steps))
-    quantised = build("QuantizeLinear", x, token_steps, zero_points, axis=-1, block_size=len(weight))
+    if key not in shared:
+        shared[key] = build("Expand", zero_point, build("Shape", token_steps))
+    quantised = build("QuantizeLinear", x, token_steps, shared[key], axis=-1, block_size=len(weight))
     # Given a scale per row, MatMulIntegerToFloat (1.32) scales its bias too, so both are applied after it.
     return build("Add", build("Mul", multiply(quantised, 1.0), token_steps), bias.numpy())

@@ -14,14 +14,16 @@ from taskzoo_export.passes import Product
 GELU_FLOOR = 0.171
 """GELU is never below minus this."""
 
-_NORMS = ("LayerNormalization", "RMSNormalization")
+_BOUNDED = ("LayerNormalization", "RMSNormalization", "Attention")
+"""A norm's output is bounded whatever the text, and attention only averages projections of one. Elsewhere a
+fixed scale slips on text unlike the calibration's."""
 _HEADROOM = 1.1
 """A fixed scale covers this much more than calibration saw."""
 _PASS_COST = 16
 """One pass over one float, in int8 multiply-adds (measured on AVX2)."""
 _FLOAT_COST = 1.5
 """What an fp32 multiply-add costs beyond an int8 one: 1 on AVX2, 3 with VNNI."""
-_FREE_SHARE = 0.012
+_FREE_SHARE = 0.006
 """The share of the time spent on accuracy even if the gate would pass without it."""
 _SMALLEST = 1 << 12
 """Products with fewer weights stay in fp32: they cost nothing, and are usually a model's last."""
@@ -66,8 +68,7 @@ def choices(product: Product, statistics: Sequence[Statistics]) -> list[Choice]:
     model = _NoiseModel(product, statistics)
     found = [in_float]
     for shifted, smoothed in itertools.product((False, True), repeat=2):
-        # Only a norm's output is bounded whatever the text, so only there can a fixed scale be trusted.
-        for fixed in (True, False) if product.fed_by in _NORMS else (False,):
+        for fixed in (True, False) if product.fed_by in _BOUNDED else (False,):
             if shifted and product.fed_by == "Gelu":
                 continue
             noise, scheme = model.best(shifted, smoothed, fixed)

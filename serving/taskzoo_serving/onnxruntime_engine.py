@@ -2,6 +2,7 @@
 
 import mmap
 import threading
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -45,22 +46,32 @@ class OnnxRuntimeEngine:
             self._weights = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         self._sessions: dict[int, Any] = {}
         self._creating = threading.Lock()
-        self._alone = threading.Lock()
+        self._callers: set[object] = set()
         self._workers = ThreadPoolExecutor(self._threads, "taskzoo-onnx")
         self._inputs = [each.name for each in self._session(self._threads).get_inputs()]
 
     def run(self, rows: Rows) -> Floats:
-        batches = list(equal_length_batches(rows, self._axis, MAX_BATCH_TOKENS))
-        if len(batches) < self._threads + (self._threads == 1) and self._alone.acquire(blocking=False):
-            try:
+        caller = object()
+        self._callers.add(caller)
+        try:
+            alone = len(self._callers) == 1
+            if alone and len(rows) == 1:  # batching would add a tenth to the time of one sentence
+                feed = {name: values[None] for name, values in rows.tokens.items()}
+                return self._forward({**feed, "positions": rows.positions}, self._threads)
+            batches = list(equal_length_batches(rows, self._axis, MAX_BATCH_TOKENS))
+            if alone and len(batches) < self._threads:
                 return assemble(rows, self._axis, (self._run(batch, self._threads) for batch in batches))
-            finally:
-                self._alone.release()
-        # Closing map's iterator cancels the batches not yet begun, so Ctrl-C and errors end the work at once.
-        return assemble(rows, self._axis, self._workers.map(self._run, batches))
+            # Closing map's iterator cancels the batches not yet begun, so Ctrl-C and errors end the work at once.
+            return assemble(rows, self._axis, self._workers.map(self._run, batches))
+        finally:
+            self._callers.remove(caller)
 
     def _run(self, batch: Batch, threads: int = 1) -> tuple[Ints, Floats]:
-        return batch.destination, self._session(threads).run(None, {x: batch.feed[x] for x in self._inputs})[0]
+        return batch.destination, self._forward(batch.feed, threads)
+
+    def _forward(self, feed: Mapping[str, Ints | None], threads: int) -> Floats:
+        output: Floats = self._session(threads).run(["output"], {name: feed[name] for name in self._inputs})[0]
+        return output
 
     def _session(self, threads: int) -> Any:
         with self._creating:
@@ -77,8 +88,8 @@ class OnnxRuntimeEngine:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
         # A memory plan is kept for every shape seen, and shapes rarely repeat.
         options.enable_mem_pattern = False
-        # Idle threads must not spin on a core that the workers need.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
+        # Long enough to be awake for a caller's next input, and too short to take a core from other work.
+        options.add_session_config_entry("session.intra_op.spin_duration_us", "500")
         options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
         options.add_external_initializers_from_files_in_memory([WEIGHTS], [self._weights], [len(self._weights)])
         try:
