@@ -1,0 +1,69 @@
+"""all-MiniLM-L6-v2, text in and vectors out. Data: stsb/en-dev.csv, stsb/en-train.csv and scifact/corpus.jsonl."""
+
+from functools import partial
+
+import numpy as np
+
+from frame import MEMORY, STARTUP, Case, Peer, Target, Workload, sample, split
+from taskzoo import TEXT, Data
+from taskzoo.bench.machine import describe_machine
+from taskzoo.metrics import spearman
+from taskzoo_embedding.data import read_pairs
+from taskzoo_embedding.predict import unit
+
+MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+BATCH_SIZES = {"batch_size": (1, 2, 4, 8, 16, 32, 64, 128, 256)}
+
+
+def cases(data, scale):
+    pairs = read_pairs(Data.of(data / "stsb/en-dev.csv"))
+    sentences = list(dict.fromkeys(pairs.firsts + pairs.seconds))
+    short = sample(sentences, len(sentences), scale)
+    abstracts = [record.values["text"] for record in Data.of(data / "scifact/corpus.jsonl").records(TEXT)]
+    long = sample(abstracts, 128, scale)
+    alone = sample(sentences, 300, scale)
+    workloads = [
+        Workload("short", split(short, 3), sample(sentences, 256, scale), quality=partial(_quality, pairs=pairs)),
+        Workload("long", split(long, 4), sample(abstracts, 16, scale), quality=_quality),
+        Workload("one sentence", split(alone, 6), sample(sentences, 30, scale), alone=True, quality=_quality),
+    ]
+
+    calibration = sample(read_pairs(Data.of(data / "stsb/en-train.csv")).firsts, 100)
+    backends = [
+        Peer("st-torch", "sentence_transformers_backend", None, {"backend": "torch"}, BATCH_SIZES),
+        _backend("st-onnx", "optimum", backend="onnx"),
+        _backend("st-onnx-int8", "optimum", backend="onnx", int8=True),
+        _backend("st-openvino", "openvino", backend="openvino"),
+        _backend("st-openvino-int8", "openvino", backend="openvino", int8=True, calibration=calibration),
+    ]
+    settings = {**BATCH_SIZES, "parallel": ("inter", "intra")}
+    ctranslate2 = Peer("ctranslate2-int8", "ctranslate2_embedding", "ctranslate2", {"max_length": 256}, settings, True)
+
+    best = {"peers": [peer.name for peer in backends], "label": "sentence-transformers' best backend"}
+    vnni = any("vnni" in feature for feature in describe_machine(1)["features"])
+    targets = [
+        Target("short", ratio=2.5, **best),
+        Target("long", ratio=1.8, **best),
+        *(Target(name, [ctranslate2.name], 2 if vnni else 1.25) for name in ("short", "long")),
+        Target("one sentence", ratio=2, **best),
+        Target(STARTUP, ratio=10, **best),
+        Target(MEMORY, ratio=2.5, **best),
+    ]
+    return [Case("minilm", MODEL, workloads, [*backends, ctranslate2], targets)]
+
+
+def _backend(name, environment, **config):
+    settings = {"torch_threads": (1,), **BATCH_SIZES}
+    return Peer(name, "sentence_transformers_backend", environment, config, settings, converts=True)
+
+
+def _quality(inputs, results, baseline, pairs=None):
+    vectors, scores = unit(np.array(results)), {}
+    if baseline is not None:
+        cosines = (vectors * unit(np.array(baseline))).sum(1)
+        scores = {"mean cosine": float(cosines.mean()), "worst cosine": float(cosines.min())}
+    by_text = dict(zip(inputs, vectors, strict=True))
+    if pairs and by_text.keys() >= {*pairs.firsts, *pairs.seconds}:
+        similarities = [by_text[a] @ by_text[b] for a, b in zip(pairs.firsts, pairs.seconds, strict=True)]
+        scores["Spearman"] = spearman(pairs.scores, similarities)
+    return scores

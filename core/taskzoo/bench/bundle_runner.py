@@ -1,0 +1,30 @@
+"""A bundle as a contestant; see worker.py."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import taskzoo
+
+
+class Runner:
+    def __init__(self, config: dict[str, Any]) -> None:
+        self._model = taskzoo.load(config["bundle"], device=config["device"], threads=config["threads"])
+
+    def predict(self, inputs: Sequence[Any], **options: Any) -> Any:
+        return self._model.predict(inputs, **options)
+
+    def results(self, returned: Any) -> Any:
+        return taskzoo.plain(returned)
+
+    def check(self, inputs: Sequence[Any]) -> None:
+        for item in inputs:
+            try:
+                self._model.pipeline.check(item)
+            except taskzoo.InputError as error:
+                raise taskzoo.InputError(f"the input {item!r:.60} is not valid. {error}") from None
+
+    def agreement(self, inputs: Sequence[Any], expected: Sequence[Any]) -> list[taskzoo.Measure]:
+        return self._model.pipeline.agreement(expected, self._model.observe(inputs))
+
+    def evaluate(self, data: taskzoo.Data) -> taskzoo.Scores:
+        return taskzoo.evaluate(self._model, data)
