@@ -26,6 +26,7 @@ BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64, 128)
 ROUNDS = 3
 _MOST_INPUTS = 2048
 _MOST_ALONE = 100
+_MOST_CHECKED = 400
 _UNEVEN = "The bundles have different length limits, so long inputs cost them different amounts of work."
 
 
@@ -67,7 +68,9 @@ def compare(
         ours = [Entrant(stack, bundle_contestant(*each, device, threads), opening, {}) for each in bundles.items()]
         entrants = [*ours, reference] if reference else ours
 
-        inputs = gate_texts() if all(probe in gate_texts() for probe in probes) else probes
+        # The probes are a few of the task's samples. If those are the package's own text, it has the rest.
+        texts = gate_texts()
+        inputs = texts if all(probe in texts for probe in probes) else probes
         if reference:
             library, inputs = reference.call("describe")
             reference.contestant = replace(reference.contestant, name=f"{library} (PyTorch)")
@@ -83,10 +86,13 @@ def compare(
         rows = [_row(each, each is reference) for each in entrants]
 
         log.info("Comparing answers")
-        checked = inputs[: 3 * len(bulk.rounds[0]) // 2]
+        checked = inputs[: min(_MOST_CHECKED, 2 * len(bulk.rounds[0]))]
         expected = reference.call("observe", checked) if reference else None
         for entrant, bundle, row in zip(ours, bundles.values(), rows, strict=False):
-            measures = entrant.call("agreement", *((checked, expected) if reference else bundle.probes()))
+            if reference:
+                measures = entrant.call("agreement", checked, expected)
+            else:
+                measures = entrant.call("agreement_with_probes", *bundle.probes())
             row["precision"] = bundle.manifest.precision
             row["agreement"] = [{**asdict(each), "passed": each.passed} for each in measures]
             row["speedup"] = row["per_s"] / rows[-1]["per_s"] if reference else None
@@ -164,8 +170,8 @@ def _shuffled(inputs: Sequence[Any]) -> list[Any]:
 
 
 def _workloads(entrants: Sequence[Entrant], inputs: Sequence[Any], seconds: float) -> tuple[Workload, Workload]:
-    """Sized so that a round takes the slowest contestant an eighth of `seconds`, or one input if that takes longer."""
-    round_s = seconds / 8
+    """Sized so that a round takes the slowest contestant a tenth of `seconds`, or one input if that takes longer."""
+    round_s = seconds / 10
     input_s = max(_seconds_an_input(each, inputs, round_s / 4) for each in entrants)
     size = max(1, min(len(inputs), _MOST_INPUTS, int(round_s / input_s)))
     few = max(1, min(_MOST_ALONE, size // 4))
@@ -174,7 +180,8 @@ def _workloads(entrants: Sequence[Entrant], inputs: Sequence[Any], seconds: floa
         return [[inputs[(part * count + n) % len(inputs)] for n in range(count)] for part in range(ROUNDS)]
 
     return (
-        Workload("throughput", rounds(size), inputs[-max(1, size // 3) :]),
+        # A whole round chooses the batch size: fewer inputs would need more padding, and favour small batches.
+        Workload("throughput", rounds(size), inputs[-size:]),
         Workload("latency", rounds(few), inputs[-1:], alone=True),
     )
 
