@@ -3,6 +3,7 @@
 from taskzoo.agreement import Measure, plain
 from taskzoo.bundle import Bundle
 from taskzoo.data import TEXT, Column, Data, Record, Shape
+from taskzoo.decoder import Decoder, Feed, HostLogits, Logits
 from taskzoo.engine import Candidate, Engine, EngineRequest, Target, TargetRequest
 from taskzoo.errors import (
     BundleError,
@@ -23,6 +24,7 @@ from taskzoo.model import Model, length_limit, load
 from taskzoo.options import option
 from taskzoo.rows import Axis, Batch, Floats, Ints, Rows, assemble, equal_length_batches
 from taskzoo.samples import calibration_texts, gate_texts
+from taskzoo.scheduler import Job, Scheduler
 from taskzoo.source import Source
 from taskzoo.task import (
     EvaluateRequest,
@@ -55,16 +57,21 @@ __all__ = [
     "Column",
     "Data",
     "DataError",
+    "Decoder",
     "Engine",
     "EngineRequest",
     "EvaluateRequest",
     "Export",
     "ExportRequest",
+    "Feed",
     "Fit",
     "Floats",
     "GateError",
+    "HostLogits",
     "InputError",
     "Ints",
+    "Job",
+    "Logits",
     "Measure",
     "MissingExtraError",
     "Model",
@@ -79,6 +86,7 @@ __all__ = [
     "Reference",
     "Rows",
     "Samples",
+    "Scheduler",
     "Scores",
     "Shape",
     "Source",

@@ -9,12 +9,15 @@ from typing import Protocol
 
 from taskzoo.rows import Axis, Floats, Rows
 from taskzoo.task import Network
+from taskzoo.text import TextEncoder
 
 DEVICES = ("cpu", "cuda")
 PRECISIONS = ("auto", "fp32", "fp16", "int8")
 
 
 class Engine(Protocol):
+    """The engine of a causal network is also a `Decoder`."""
+
     def run(self, rows: Rows) -> Floats:
         """The network's output for any number of rows, in their order. Safe to call from many threads."""
 
@@ -29,6 +32,8 @@ class EngineRequest:
     max_length: int
     device: str
     threads: int
+    encoder: TextEncoder | None = None
+    """The model's tokenizer, for an engine that checks itself on real text."""
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from itertools import chain
@@ -129,6 +129,10 @@ class Pipeline(ABC):
 
         return Pretty(plain(results))
 
+    def pieces(self, item: Any, options: Any) -> Iterable[str] | None:
+        """Where a result is text that grows: that text for one checked input, piece by piece as it is made."""
+        return None
+
     def run(self, rows: Rows) -> Floats:
         """The network's output for one or more rows; see `Network.axis` for its first axis."""
         if not rows.lengths.all():
@@ -159,6 +163,8 @@ class Network:
     """Whether the backbone is fed `token_type_ids`."""
     extras: tuple[str, ...] = ()
     """Further names in `Rows.tokens`, which an "item" head gets as (items, tokens)."""
+    causal: bool = False
+    """Whether it is a decoder: a "position" network that gives the next token's logits. Its engine is a `Decoder`."""
 
     @property
     def inputs(self) -> tuple[str, ...]:
@@ -175,7 +181,10 @@ class Reference(Protocol):
         """The counterpart of `Pipeline.observe`, in fp32."""
 
     def predict(self, inputs: Sequence[Any], batch_size: int) -> object:
-        """The call that the library's users make. `bench` times it."""
+        """The call that the library's users make. `bench` times it.
+
+        It does the work of the task's `predict` with default options, on the device where the `Network`'s modules are.
+        """
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -81,9 +81,25 @@ def run(
             write_jsonl(chunks, sys.stdout.buffer)
         elif as_json:
             common.show_json(next(chunks)[1])
+        elif (pieces := _pieces(model, typed, options)) is not None:
+            for piece in pieces:
+                click.echo(piece, nl=False)
+            click.echo()
         else:
             common.show(model.pipeline.render(*next(chunks)))
     common.report_truncation(usage.truncated, model.max_length)
+
+
+def _pieces(model: Model, inputs: Sequence[Any], options: dict[str, Any]) -> Iterable[str] | None:
+    from taskzoo.options import parse
+
+    if len(inputs) > 1:
+        return None
+    try:
+        item = model.pipeline.check(inputs[0])
+    except InputError as error:
+        raise InputError(f"Input 0: {error}") from None
+    return model.pipeline.pieces(item, parse(model.plugin.task.options, options))
 
 
 def _batches(model: Model, data: Data) -> Iterator[Sequence[Any]]:
