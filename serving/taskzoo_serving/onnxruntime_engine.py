@@ -89,7 +89,7 @@ class OnnxRuntimeEngine:
         # A memory plan is kept for every shape seen, and shapes rarely repeat.
         options.enable_mem_pattern = False
         # Long enough to be awake for a caller's next input, and too short to take a core from other work.
-        options.add_session_config_entry("session.intra_op.spin_duration_us", "500")
+        options.add_session_config_entry("session.intra_op.spin_duration_us", "2000")
         options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
         options.add_external_initializers_from_files_in_memory([WEIGHTS], [self._weights], [len(self._weights)])
         try:
