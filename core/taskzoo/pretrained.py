@@ -103,6 +103,11 @@ def open_pretrained(
     return Pretrained(model, tokenizer, length_limit(max_length, limit) if max_length else min(limit, usual_length))
 
 
+def labels_of(model: Any) -> list[str]:
+    """The name of each of a classifier's outputs."""
+    return [str(name) for _, name in sorted(model.config.id2label.items())]
+
+
 def position_limit(backbone: Any, tokenizer: Any) -> int:
     """The most tokens that a backbone can take."""
     limit = getattr(backbone.config, "max_position_embeddings", None) or -1

@@ -1,0 +1,1 @@
+"""The ner task: entities, or a tag for each word."""

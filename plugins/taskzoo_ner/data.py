@@ -1,0 +1,144 @@
+"""The data that taggers are trained and scored on. Every format becomes labelled spans of characters."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+from taskzoo import TEXT, Column, Data, DataError, InputError, Record, Samples, Shape, check_text
+from taskzoo.data.values import show
+from taskzoo_ner.conll import Sentence, looks_like_conll, read_conll
+from taskzoo_ner.predict import Input, spans_of
+from taskzoo_ner.tags import chunks, has_prefix, is_outside, mostly_prefixed, part_of
+
+_TOKENS = Column("tokens", ("words",), "any")
+WORDS = Shape("words", (_TOKENS,))
+TAGGED_WORDS = Shape(
+    "tagged words", (_TOKENS, Column("tags", ("ner_tags", "labels", "ner", "upos", "pos_tags"), "any"))
+)
+SPANS = Shape("spans", (*TEXT.columns, Column("entities", ("spans", "ents", "labels", "label"), "any")))
+
+_RECORD_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv")
+_CONLL_SUFFIXES = (".conll", ".conllu", ".iob", ".iob2", ".bio")
+
+Labelled = tuple[int, int, str]
+"""Start, end and label."""
+
+
+@dataclass(frozen=True)
+class Example:
+    input: Input
+    spans: list[Labelled]
+
+
+@dataclass(frozen=True)
+class Corpus:
+    examples: list[Example]
+    plain: bool
+    """Whether every word has a tag of its own, such as its part of speech, and there are no entities."""
+
+
+def read_corpus(data: Data) -> Corpus:
+    return _corpus(list(_items(data, labelled=True)))
+
+
+def read_samples(data: Data) -> Samples:
+    items = list(_items(data, labelled=False))
+    texts = [item for item in items if isinstance(item, Record)]
+    if not texts:
+        return Samples([each.input for each in _corpus(items).examples], labelled=True)
+    if len(texts) < len(items):
+        raise DataError(f"{texts[0].place} has no labels, but other data has. Give one kind.")
+    return Samples([each.values["text"] for each in texts], labelled=False)
+
+
+def _items(data: Data, labelled: bool) -> Iterator[Sentence | Example | Record]:
+    for part in data.split():
+        if part.suffix in _RECORD_SUFFIXES or part.sources[0].startswith("hf:"):
+            for record in part.records(TAGGED_WORDS, SPANS, *(() if labelled else (TEXT,))):
+                readers = {TAGGED_WORDS.name: _sentence, SPANS.name: _example}
+                yield readers[record.shape](record) if record.shape in readers else record
+            continue
+        lines = list(part.lines())
+        if labelled or part.suffix in _CONLL_SUFFIXES or "tags" in part.columns or looks_like_conll(lines):
+            yield from read_conll(lines, part.columns, part.suffix == ".conllu")
+        elif part.suffix == ".tsv":
+            yield from part.records(TEXT)
+        else:
+            yield from (Record(TEXT.name, {"text": line}, place) for place, line in lines if line.strip())
+
+
+def _corpus(items: list[Any]) -> Corpus:
+    sentences = [item for item in items if isinstance(item, Sentence)]
+    counts = Counter(tag for sentence in sentences for tag in sentence.tags)
+    prefixed = mostly_prefixed(counts)
+    # Bare types among many O are the IO scheme.
+    plain = not prefixed and not is_outside(counts.most_common(1)[0][0])
+    if plain and len(sentences) < len(items):
+        raise DataError(f"{sentences[0].places[0]} has plain tags, but other data has entities. Give one kind.")
+    for sentence in sentences:
+        for tag, place in zip(sentence.tags, sentence.places, strict=True):
+            if tag.isdecimal() and all(map(str.isdecimal, counts)):
+                raise _numbered(place, tag)
+            if prefixed and not (is_outside(tag) or has_prefix(tag)):
+                raise DataError(f"{place}: the tag {show(tag)} is unlike the others. Write O, or one such as B-PER.")
+    return Corpus([_spanned(item, plain) if isinstance(item, Sentence) else item for item in items], plain)
+
+
+def _spanned(sentence: Sentence, plain: bool) -> Example:
+    spans = spans_of(sentence.words)
+    found = chunks(part_of(tag, plain) for tag in sentence.tags)
+    return Example(sentence.words, [(spans[first][0], spans[last][1], label) for label, first, last in found])
+
+
+def _numbered(place: str, tag: object) -> DataError:
+    return DataError(
+        f"{place}: the tag {tag} is a number, and each model numbers its tags differently. Write names, such as B-PER."
+    )
+
+
+def _sentence(record: Record) -> Sentence:
+    words, tags = record.values["tokens"], record.values["tags"]
+    if not (isinstance(words, list) and isinstance(tags, list)):
+        raise DataError(f"{record.place}: tokens and tags must be lists. Use JSON Lines, or a CoNLL file.")
+    if len(words) != len(tags):
+        raise DataError(f"{record.place} has {len(words)} tokens but {len(tags)} tags. Give each token one tag.")
+    if number := [tag for tag in tags if isinstance(tag, int)]:
+        raise _numbered(record.place, number[0])
+    try:
+        if not all(check_text(each, "each token and tag") for each in (*words, *tags)):
+            raise InputError("a token or a tag is empty. Fill it in, or remove both.")
+    except InputError as error:
+        raise DataError(f"{record.place}: {error}") from None
+    return Sentence(words, [tag.strip() for tag in tags], [record.place] * len(words))
+
+
+def _example(record: Record) -> Example:
+    text, entities = record.values["text"], record.values["entities"]
+    if not isinstance(entities, list):
+        raise DataError(f"{record.place}: the entities {show(entities)} are not a list. For none, write [].")
+    spans = sorted({_span(text, entity, record.place) for entity in entities})
+    for before, after in pairwise(spans):
+        if after[0] < before[1]:
+            raise DataError(f"{record.place}: {before} and {after} overlap, but a word has one tag. Keep one of them.")
+    return Example(text, spans)
+
+
+def _span(text: str, entity: Any, place: str) -> Labelled:
+    match entity:
+        case (
+            [int(start), int(end), str(label)]
+            | {"start": int(start), "end": int(end), "label": str(label)}
+            | {"start": int(start), "end": int(end), "type": str(label)}
+        ) if label.strip():
+            covered = text[start:end]
+        case _:
+            raise DataError(f'{place}: {show(entity)} is no entity. Write {{"start": 0, "end": 3, "label": "PER"}}.')
+    stated = entity.get("text", covered) if isinstance(entity, dict) else covered
+    if not 0 <= start < end <= len(text) or not covered.strip() or stated != covered:
+        raise DataError(
+            f"{place}: {show(entity)} covers {show(covered)} in a text of {len(text)} characters. "
+            "Count offsets in code points from 0, with the end one past the last."
+        )
+    return end - len(covered.lstrip()), start + len(covered.rstrip()), label.strip()

@@ -1,0 +1,45 @@
+"""A token classifier, described for export."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from taskzoo import Export, ExportRequest, calibration_texts
+from taskzoo.heads import network_of
+from taskzoo.pretrained import labels_of, open_pretrained, tokenizer_json
+from taskzoo.samples.selections import fewer_gate_texts
+from taskzoo.stock import Stock
+from taskzoo_ner.predict import Input, text_of
+from taskzoo_ner.tags import is_outside, mostly_prefixed
+
+AUTO_CLASS = "AutoModelForTokenClassification"
+USUAL_LENGTH = 512
+"""Longer windows cost more for each token, and few taggers were trained on them."""
+
+
+class _Reference(Stock):
+    pipeline_task = "token-classification"
+
+    def observe(self, inputs: Sequence[Input]) -> list[dict[str, Any]]:
+        return [
+            {"input": item, "offsets": each.offsets, "groups": each.groups, "logits": each.logits}
+            for item, each in zip(inputs, self.read([text_of(item) for item in inputs]), strict=True)
+        ]
+
+    def predict(self, inputs: Sequence[Input], batch_size: int) -> object:
+        return self.pipeline([text_of(item) for item in inputs], batch_size=batch_size, aggregation_strategy="first")
+
+
+def describe(request: ExportRequest) -> Export:
+    base = open_pretrained(request.source, AUTO_CLASS, request.max_length, usual_length=USUAL_LENGTH)
+    labels = labels_of(base.model)
+    # Training writes `plain_tags`, because a set of parts of speech can have an O too.
+    plain = getattr(base.model.config, "plain_tags", not (mostly_prefixed(labels) or any(map(is_outside, labels))))
+    return Export(
+        network=network_of(base, "token"),
+        tokenizer_json=tokenizer_json(base.tokenizer),
+        max_length=base.max_length,
+        reference=_Reference(base),
+        calibration=calibration_texts(),
+        samples=fewer_gate_texts(),
+        settings={"labels": labels, "plain": plain},
+    )

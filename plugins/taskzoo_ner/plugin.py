@@ -1,0 +1,63 @@
+"""The ner task's hooks."""
+
+from taskzoo import (
+    TEXT,
+    EvaluateRequest,
+    Export,
+    ExportRequest,
+    Fit,
+    Pipeline,
+    PipelineRequest,
+    Scores,
+    Source,
+    Task,
+    TrainRequest,
+    hookimpl,
+    needs_extra,
+)
+from taskzoo.head_options import HeadTrainOptions
+from taskzoo_ner.data import WORDS, read_samples
+from taskzoo_ner.evaluate import score_tagger
+from taskzoo_ner.predict import NerPipeline
+
+
+def _recognise(source: Source) -> Fit:
+    return Fit.MADE_FOR if source.architecture.endswith("ForTokenClassification") else Fit.NO
+
+
+@hookimpl
+def task() -> Task:
+    return Task(
+        summary="Named entities, or a tag for each word",
+        recognise=_recognise,
+        samples=read_samples,
+        default_base="distilbert/distilbert-base-cased",
+        inputs=(TEXT, WORDS),
+        train_options=HeadTrainOptions,
+    )
+
+
+@hookimpl
+def pipeline(request: PipelineRequest) -> Pipeline:
+    return NerPipeline(request)
+
+
+@hookimpl
+def train(request: TrainRequest) -> float:
+    with needs_extra("train", "Training"):
+        from taskzoo_ner.train import train_tagger
+
+    return train_tagger(request)
+
+
+@hookimpl
+def evaluate(request: EvaluateRequest) -> Scores:
+    return score_tagger(request)
+
+
+@hookimpl
+def export(request: ExportRequest) -> Export:
+    with needs_extra("export", "Opening a checkpoint"):
+        from taskzoo_ner.export import describe
+
+    return describe(request)
