@@ -41,7 +41,7 @@ class Stock:
 
     @cached_property
     def pipeline(self) -> Any:
-        return transformers.pipeline(self.pipeline_task, self.model, tokenizer=self.tokenizer, device="cpu")
+        return transformers.pipeline(self.pipeline_task, self.model, tokenizer=self.tokenizer, device=self.model.device)
 
     def logits(
         self, features: Sequence[Mapping[str, Any]], batch_size: int | None = None
@@ -56,7 +56,7 @@ class Stock:
                 [dict(features[index]) for index in members], padding_side="right", return_tensors="pt", verbose=False
             )
             with torch.inference_mode():
-                logits = logits_of(self.model(**batch, return_dict=True)).numpy()
+                logits = logits_of(self.model(**batch.to(self.model.device), return_dict=True)).cpu().numpy()
             yield from zip(members, logits, strict=True)
             first += size
 

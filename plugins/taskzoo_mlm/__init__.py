@@ -1,0 +1,1 @@
+"""The mlm task: likely tokens for each mask."""

@@ -1,0 +1,73 @@
+"""The mlm task's hooks."""
+
+from dataclasses import dataclass
+
+from taskzoo import (
+    EvaluateRequest,
+    Export,
+    ExportRequest,
+    Fit,
+    Pipeline,
+    PipelineRequest,
+    Scores,
+    Source,
+    Task,
+    TrainOptions,
+    TrainRequest,
+    hookimpl,
+    needs_extra,
+    option,
+)
+from taskzoo_mlm.data import read_samples
+from taskzoo_mlm.evaluate import score_masked
+from taskzoo_mlm.masks import MASKED_SHARE
+from taskzoo_mlm.predict import MlmOptions, MlmPipeline, recover
+
+
+@dataclass(frozen=True)
+class MlmTrainOptions(TrainOptions):
+    masked_share: float = option(MASKED_SHARE, "The share of the tokens to predict.", minimum=0.01, maximum=1)
+    pack: bool = option(False, "Join consecutive texts up to the length limit, as for hard-wrapped lines.")
+
+
+def _recognise(source: Source) -> Fit:
+    return Fit.MADE_FOR if source.architecture.endswith(("ForMaskedLM", "BertForPreTraining")) else Fit.NO
+
+
+@hookimpl
+def task() -> Task:
+    return Task(
+        summary="Likely tokens for each mask",
+        recognise=_recognise,
+        samples=read_samples,
+        default_base="distilbert/distilbert-base-uncased",
+        options=MlmOptions,
+        train_options=MlmTrainOptions,
+        methods={"recover": recover},
+    )
+
+
+@hookimpl
+def pipeline(request: PipelineRequest) -> Pipeline:
+    return MlmPipeline(request)
+
+
+@hookimpl
+def train(request: TrainRequest) -> float:
+    with needs_extra("train", "Training"):
+        from taskzoo_mlm.train import train_masked
+
+    return train_masked(request)
+
+
+@hookimpl
+def evaluate(request: EvaluateRequest) -> Scores:
+    return score_masked(request)
+
+
+@hookimpl
+def export(request: ExportRequest) -> Export:
+    with needs_extra("export", "Opening a checkpoint"):
+        from taskzoo_mlm.export import describe
+
+    return describe(request)

@@ -1,0 +1,1 @@
+"""The qa task: the span of a context that answers a question."""

@@ -1,0 +1,63 @@
+"""The qa task's hooks."""
+
+from taskzoo import (
+    EvaluateRequest,
+    Export,
+    ExportRequest,
+    Fit,
+    Pipeline,
+    PipelineRequest,
+    Scores,
+    Source,
+    Task,
+    TrainRequest,
+    hookimpl,
+    needs_extra,
+)
+from taskzoo.head_options import HeadTrainOptions
+from taskzoo_qa.data import QUESTIONS, read_samples
+from taskzoo_qa.evaluate import score_reader
+from taskzoo_qa.predict import QaOptions, QaPipeline
+
+
+def _recognise(source: Source) -> Fit:
+    return Fit.MADE_FOR if source.architecture.endswith("ForQuestionAnswering") else Fit.NO
+
+
+@hookimpl
+def task() -> Task:
+    return Task(
+        summary="The span of a context that answers a question",
+        recognise=_recognise,
+        samples=read_samples,
+        default_base="distilbert/distilbert-base-uncased",
+        inputs=(QUESTIONS,),
+        options=QaOptions,
+        train_options=HeadTrainOptions,
+    )
+
+
+@hookimpl
+def pipeline(request: PipelineRequest) -> Pipeline:
+    return QaPipeline(request)
+
+
+@hookimpl
+def train(request: TrainRequest) -> float:
+    with needs_extra("train", "Training"):
+        from taskzoo_qa.train import train_reader
+
+    return train_reader(request)
+
+
+@hookimpl
+def evaluate(request: EvaluateRequest) -> Scores:
+    return score_reader(request)
+
+
+@hookimpl
+def export(request: ExportRequest) -> Export:
+    with needs_extra("export", "Opening a checkpoint"):
+        from taskzoo_qa.export import describe
+
+    return describe(request)
