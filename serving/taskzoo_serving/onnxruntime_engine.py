@@ -29,8 +29,8 @@ MAX_BATCH_TOKENS = 256
 """Products are at full speed from about 100 rows, and larger batches push activations out of the cache."""
 
 
-class OnnxRuntimeEngine:
-    """Gives a lone batch all the threads, and many batches one single-threaded worker a core."""
+class StoredGraph:
+    """A bundle's graph and weights, from which sessions are made."""
 
     def __init__(self, request: EngineRequest) -> None:
         if request.device != "cpu":
@@ -38,12 +38,45 @@ class OnnxRuntimeEngine:
                 f"This bundle runs on the CPU only. Use --device cpu, or load its checkpoint on {request.device}."
             )
         assert isinstance(request.network, Path)
-        self._folder, self._axis, self._threads = request.network, request.axis, request.threads
+        self._folder = request.network
         # Held open, so that a session made later gets these weights even if the bundle was replaced meanwhile,
         # and so that the graph cannot name any other file. Pages that no input touches are never read.
         self._graph = (self._folder / GRAPH).read_bytes()
         with (self._folder / WEIGHTS).open("rb") as file:
             self._weights = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+    def session(self, threads: int) -> Any:
+        options = ort.SessionOptions()
+        options.intra_op_num_threads = threads
+        options.log_severity_level = 3
+        # The target has fused what is worth fusing. The runtime's own fusions cost start-up time, and one of
+        # them (SkipLayerNormalization) is ten times slower than the operators that it replaces.
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
+        # A memory plan is kept for every shape seen, and shapes rarely repeat.
+        options.enable_mem_pattern = False
+        # Long enough to be awake for a caller's next input, and too short to take a core from other work.
+        options.add_session_config_entry("session.intra_op.spin_duration_us", "2000")
+        options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
+        options.add_external_initializers_from_files_in_memory([WEIGHTS], [self._weights], [len(self._weights)])
+        try:
+            session = ort.InferenceSession(self._graph, options, ["CPUExecutionProvider"])
+        except Exception as error:  # ONNX Runtime's errors share no base class
+            raise BundleError(
+                f"ONNX Runtime {ort.__version__} cannot load {self._folder / GRAPH} ({error}). "
+                "Upgrade it, or export the bundle again."
+            ) from error
+        if hasattr(mmap, "MADV_DONTNEED"):
+            # The session has packed its own copy of the products' weights.
+            self._weights.madvise(mmap.MADV_DONTNEED)
+        return session
+
+
+class OnnxRuntimeEngine:
+    """Gives a lone batch all the threads, and many batches one single-threaded worker a core."""
+
+    def __init__(self, request: EngineRequest) -> None:
+        self._stored = StoredGraph(request)
+        self._axis, self._threads = request.axis, request.threads
         self._sessions: dict[int, Any] = {}
         self._creating = threading.Lock()
         self._callers: set[object] = set()
@@ -76,30 +109,5 @@ class OnnxRuntimeEngine:
     def _session(self, threads: int) -> Any:
         with self._creating:
             if threads not in self._sessions:
-                self._sessions[threads] = self._create(threads)
+                self._sessions[threads] = self._stored.session(threads)
             return self._sessions[threads]
-
-    def _create(self, threads: int) -> Any:
-        options = ort.SessionOptions()
-        options.intra_op_num_threads = threads
-        options.log_severity_level = 3
-        # The target has fused what is worth fusing. The runtime's own fusions cost start-up time, and one of
-        # them (SkipLayerNormalization) is ten times slower than the operators that it replaces.
-        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
-        # A memory plan is kept for every shape seen, and shapes rarely repeat.
-        options.enable_mem_pattern = False
-        # Long enough to be awake for a caller's next input, and too short to take a core from other work.
-        options.add_session_config_entry("session.intra_op.spin_duration_us", "2000")
-        options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
-        options.add_external_initializers_from_files_in_memory([WEIGHTS], [self._weights], [len(self._weights)])
-        try:
-            session = ort.InferenceSession(self._graph, options, ["CPUExecutionProvider"])
-        except Exception as error:  # ONNX Runtime's errors share no base class
-            raise BundleError(
-                f"ONNX Runtime {ort.__version__} cannot load {self._folder / GRAPH} ({error}). "
-                "Upgrade it, or export the bundle again."
-            ) from error
-        if hasattr(mmap, "MADV_DONTNEED"):
-            # The session has packed its own copy of the products' weights.
-            self._weights.madvise(mmap.MADV_DONTNEED)
-        return session
