@@ -90,14 +90,15 @@ def open_pretrained(
         raise ModelError(f"{source.name} has no tokenizer files. Save its tokenizer into the same folder.")
     missing = sorted({*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])})
     # BERT keeps the first layer of its classifier, the pooler, in the backbone.
-    in_backbone = [x for x in missing if x.startswith(f"{model.base_model_prefix}.") and ".pooler." not in x]
+    prefix = "" if model.base_model is model else f"{model.base_model_prefix}."
+    in_backbone = [name for name in missing if name.startswith(prefix) and "pooler." not in name]
     if in_backbone or (missing and not new_head):
         remedy = "Download or save it again." if in_backbone else "Train it for this task first."
         raise ModelError(
             f"{source.name} lacks weights that {type(model).__name__} needs, such as {(in_backbone or missing)[0]}, "
             f"or has them in another size. {remedy}"
         )
-    if missing:
+    if missing and prefix:
         log.info("%s has no head for this data, so a new one is trained", source.name)
     limit = position_limit(model.base_model, tokenizer)
     return Pretrained(model, tokenizer, length_limit(max_length, limit) if max_length else min(limit, usual_length))

@@ -34,6 +34,9 @@ class Fit(IntEnum):
     NO = 0
     POSSIBLE = 1
     MADE_FOR = 2
+    """Its architecture has this task's head."""
+    DECLARED = 3
+    """Its files name this task, whatever its architecture says."""
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from taskzoo import Floats
@@ -68,7 +69,8 @@ def _small_table(build: Builder, table: Floats, ids: ir.Value, precision: str) -
     return build("Mul", build("Cast", rows, to=ir.DataType.FLOAT), build("Gather", steps, ids))
 
 
-def _in_int8(build: Builder, x: ir.Value, product: Product, scheme: Scheme, mean: Tensor, shared: _Shared) -> ir.Value:
+def quantise(product: Product, scheme: Scheme, mean: Tensor) -> tuple[NDArray[np.int8], Floats, Floats]:
+    """The weight as integers (inputs, outputs), each column's scale, and the bias."""
     weight = torch.tensor(product.weight)
     shift = torch.zeros_like(mean) if scheme.shift is None else scheme.shift
     smoothing = torch.ones_like(mean) if scheme.smoothing is None else scheme.smoothing
@@ -79,30 +81,34 @@ def _in_int8(build: Builder, x: ir.Value, product: Product, scheme: Scheme, mean
     bias = mean @ weight - ((mean - shift) / smoothing) @ (integers * steps)
     if product.bias is not None:
         bias += torch.tensor(product.bias)
+    return integers.to(torch.int8).numpy(), steps.numpy(), bias.numpy()
 
+
+def _in_int8(build: Builder, x: ir.Value, product: Product, scheme: Scheme, mean: Tensor, shared: _Shared) -> ir.Value:
+    weights, steps, bias = quantise(product, scheme, mean)
     key = (x if x.shape is None or x.shape.has_unknown_dim() else x.shape[:-1], scheme.zero_point)
     if scheme.shift is not None:
-        x = build("Sub", x, shift.numpy())
+        x = build("Sub", x, scheme.shift.numpy())
     if scheme.smoothing is not None:
-        x = build("Mul", x, (1 / smoothing).numpy())
+        x = build("Mul", x, (1 / scheme.smoothing).numpy())
     zero_point = np.uint8(scheme.zero_point)
 
     def multiply(quantised: ir.Value, step: float, *then_add: Floats) -> ir.Value:
-        weights = integers.to(torch.int8).numpy()
-        inputs = (quantised, weights, np.float32(step), steps.numpy(), zero_point, None, *then_add)
+        inputs = (quantised, weights, np.float32(step), steps, zero_point, None, *then_add)
         return build("MatMulIntegerToFloat", *inputs, domain=RUNTIME_DOMAIN)
 
     if scheme.step is not None:
-        return multiply(build("QuantizeLinear", x, np.float32(scheme.step), zero_point), scheme.step, bias.numpy())
+        return multiply(build("QuantizeLinear", x, np.float32(scheme.step), zero_point), scheme.step, bias)
 
     last = np.array([-1])
     if product.fed_by == "Gelu":
-        top, least = build("ReduceMax", x, last), GELU_FLOOR / float(smoothing.min()) / scheme.zero_point
+        floor = GELU_FLOOR if scheme.smoothing is None else GELU_FLOOR / float(scheme.smoothing.min())
+        top, least = build("ReduceMax", x, last), floor / scheme.zero_point
     else:
         top, least = build("ReduceMax", build("Abs", x), last), 1e-12
     token_steps = build("Clip", build("Mul", top, np.float32(1 / (255 - scheme.zero_point))), np.float32(least))
     if key not in shared:
         shared[key] = build("Expand", zero_point, build("Shape", token_steps))
-    quantised = build("QuantizeLinear", x, token_steps, shared[key], axis=-1, block_size=len(weight))
+    quantised = build("QuantizeLinear", x, token_steps, shared[key], axis=-1, block_size=len(weights))
     # Given a scale per row, MatMulIntegerToFloat (1.32) scales its bias too, so both are applied after it.
-    return build("Add", build("Mul", multiply(quantised, 1.0), token_steps), bias.numpy())
+    return build("Add", build("Mul", multiply(quantised, 1.0), token_steps), bias)

@@ -1,13 +1,14 @@
 """Opening a checkpoint in sentence-transformers, with what its files leave unsaid."""
 
 import re
+from dataclasses import replace
 from typing import Any
 
 import torch
 from sentence_transformers import SentenceTransformer
 
 from taskzoo import ModelError, Source, length_limit
-from taskzoo.pretrained import loading, position_limit
+from taskzoo.pretrained import loading, open_pretrained
 
 # E5 models were trained with these prompts. Only their model cards say so, and advise "query" for symmetric tasks.
 _E5 = re.compile(r"(^|/)(multilingual-)?e5-(small|base|large)(-v2|-unsupervised)?$", re.IGNORECASE)
@@ -27,6 +28,10 @@ def open_checkpoint(source: Source, max_length: int | None) -> Any:
         model.prompts = dict(_E5_PROMPTS)
         model.default_prompt_name = "query"
     if hasattr(model[0], "auto_model"):
-        limit = position_limit(model[0].auto_model, model.tokenizer)
+        # sentence-transformers fills in missing weights at random, and this refuses them.
+        inner = (source.json("modules.json") or [{}])[0].get("path", "")
+        limit = open_pretrained(
+            replace(source, folder=source.folder / inner), "AutoModel", None, new_head=True
+        ).max_length
         model.max_seq_length = length_limit(max_length, limit) if max_length else min(model.max_seq_length, limit)
     return model

@@ -15,7 +15,8 @@ def score_pairs(request: EvaluateRequest) -> Scores:
     vectors = np.asarray(request.model.predict(list(rows)))
     a, b = (vectors[[rows[text] for text in side]].astype(np.float64) for side in (pairs.firsts, pairs.seconds))
     similarities: dict[str, NDArray[np.float64]] = {
-        "cosine": (unit(a) * unit(b)).sum(1),
+        # Rounded, so that pairs of equal texts tie instead of being ranked by their last bits.
+        "cosine": (unit(a) * unit(b)).sum(1).round(12),
         "dot": (a * b).sum(1),
         "euclidean": -np.linalg.norm(a - b, axis=1),
         "manhattan": -np.abs(a - b).sum(1),

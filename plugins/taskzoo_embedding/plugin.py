@@ -22,7 +22,7 @@ from taskzoo_embedding.predict import EmbeddingOptions, EmbeddingPipeline
 def _recognise(source: Source) -> Fit:
     if source.json("modules.json") is not None:
         kind = (source.json("config_sentence_transformers.json") or {}).get("model_type", "SentenceTransformer")
-        return Fit.MADE_FOR if kind == "SentenceTransformer" else Fit.NO
+        return Fit.DECLARED if kind == "SentenceTransformer" else Fit.NO
     if (source.json("config.json") or {}).get("is_encoder_decoder") or "LMHead" in source.architecture:
         return Fit.NO
     if source.architecture.endswith("Model"):

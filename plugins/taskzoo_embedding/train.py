@@ -29,7 +29,7 @@ def train_on_pairs(request: TrainRequest) -> float:
             loss=CosineSimilarityLoss(model),
         )
     )
-    with loading(request.base):
+    with loading(request.base, saving=True):
         # The library's card would quote the training data.
         model.save(str(request.output), create_model_card=False)
     return loss

@@ -1,0 +1,95 @@
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+import taskzoo
+from taskzoo.cli import cli
+
+WITHOUT_TORCH = """
+import socket, sys
+class Absent:
+    def find_spec(self, name, path=None, target=None):
+        if name.partition(".")[0] in ("torch", "transformers", "sentence_transformers", "onnx", "scipy", "pyarrow"):
+            raise ModuleNotFoundError(f"No module named '{name}'", name=name)
+sys.meta_path.insert(0, Absent())
+def refuse(*args, **kwargs):
+    raise AssertionError("the network was used")
+socket.socket.connect = socket.getaddrinfo = refuse
+from taskzoo.cli import main
+main()
+"""
+
+
+@pytest.fixture
+def command():
+    """Runs the CLI in this process. Anything but a clean exit is raised."""
+
+    def run(*arguments, stdin=None):
+        return CliRunner().invoke(cli, list(map(str, arguments)), input=stdin, catch_exceptions=False)
+
+    return run
+
+
+@pytest.fixture
+def edge_command():
+    """Runs the CLI in a process that can import no model library and reach no network."""
+
+    def run(*arguments):
+        argv = [sys.executable, "-c", WITHOUT_TORCH, *map(str, arguments)]
+        return subprocess.run(argv, capture_output=True, text=True, check=False)
+
+    return run
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Installs a package of entry points, with `modules` as its code, for one test."""
+    monkeypatch.syspath_prepend(Path(__file__).parent / "outside")
+
+    def add(package, entry_points, **modules):
+        site = tmp_path / f"site-{package}"
+        info = site / f"{package.replace('-', '_')}-1.2.dist-info"
+        info.mkdir(parents=True)
+        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {package}\nVersion: 1.2\n")
+        (info / "entry_points.txt").write_text(entry_points)
+        for name, code in modules.items():
+            (site / f"{name}.py").write_text(code)
+            sys.modules.pop(name, None)
+        monkeypatch.syspath_prepend(site)
+        return info
+
+    return add
+
+
+@pytest.fixture(scope="session")
+def embedding_checkpoint(tmp_path_factory):
+    from taskzoo.testing import tiny_checkpoint
+
+    # A vocabulary large enough for its table to be quantised.
+    return tiny_checkpoint(tmp_path_factory.mktemp("encoder") / "tiny", vocab_size=4096)
+
+
+@pytest.fixture(scope="session")
+def embedding_bundle(embedding_checkpoint, tmp_path_factory):
+    return taskzoo.export(embedding_checkpoint, tmp_path_factory.mktemp("bundle") / "int8", precision="int8").path
+
+
+@pytest.fixture
+def bundle_copy(embedding_bundle, tmp_path):
+    return shutil.copytree(embedding_bundle, tmp_path / "copy")
+
+
+@pytest.fixture
+def pairs_file(tmp_path):
+    """Pairs that score higher the more words they share."""
+    words = ["river", "stone", "cloud", "market", "window", "garden", "letter", "engine"]
+    others = ["no", "so", "up", "it"]
+    pairs = [(words[at : at + 4], shared) for at in range(5) for shared in range(5)]
+    rows = [f"{' '.join(text)},{' '.join(text[:shared] + others[shared:])},{shared}" for text, shared in pairs]
+    path = tmp_path / "pairs.csv"
+    path.write_text("\n".join(["sentence1,sentence2,score", *rows]))
+    return path
