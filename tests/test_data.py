@@ -215,6 +215,16 @@ def test_hub(monkeypatch):
         next(Data.of("hf:org/set").records(TEXT))
 
 
+def test_hub_tags_come_by_name(monkeypatch):
+    import datasets
+
+    features = datasets.Features({"tags": datasets.List(datasets.ClassLabel(names=["O", "B-PET"]))})
+    rows = datasets.Dataset.from_dict({"tags": [[1, 0]]}, features)
+    monkeypatch.setattr(datasets, "load_dataset", lambda *_, split: rows)
+    (record,) = Data.of("hf:org/set:train").records(Shape("tagged", (Column("tags", kind="any"),)))
+    assert record.values == {"tags": ["B-PET", "O"]}
+
+
 def test_import_is_light():
     code = "import sys, taskzoo.data; assert not {'pyarrow', 'datasets'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

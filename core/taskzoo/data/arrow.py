@@ -41,5 +41,6 @@ def hub_rows(source: str) -> tuple[Iterator[tuple[str, Any]], dict[str, list[str
         dataset = datasets.load_dataset(parts[1], parts[2], split=parts[3])
     except Exception as error:  # datasets has no common base for its network, naming and parsing errors.
         raise DataError(f"Cannot load {source}: {error}\nCheck its name, config and split, and the network.") from error
-    classes = {key: kind.names for key, kind in dataset.features.items() if isinstance(kind, datasets.ClassLabel)}
+    kinds = {key: getattr(kind, "feature", kind) for key, kind in dataset.features.items()}  # a list's items
+    classes = {key: kind.names for key, kind in kinds.items() if isinstance(kind, datasets.ClassLabel)}
     return _rows(source, dataset.with_format("arrow").iter(_BATCH_ROWS)), classes

@@ -64,7 +64,10 @@ def class_converters(names: Sequence[str]) -> Mapping[str, Converter]:
             raise ValueError("marks a row without a label. Choose a labelled split, or save a copy without such rows")
         return str(names[value])
 
-    return {**CONVERTERS, "label": to_name, "number": lambda value: to_number(to_name(value))}
+    def to_names(value: Any) -> Any:
+        return list(map(to_name, value)) if isinstance(value, list) else value
+
+    return {**CONVERTERS, "label": to_name, "any": to_names, "number": lambda value: to_number(to_name(value))}
 
 
 def mostly(convert: Converter, values: Sequence[Any]) -> bool:
