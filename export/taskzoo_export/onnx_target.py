@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator
+from contextlib import nullcontext
 from pathlib import Path
 
 from taskzoo import Candidate, TargetRequest, needs_extra
@@ -9,10 +10,12 @@ from taskzoo import Candidate, TargetRequest, needs_extra
 with needs_extra("export", "Exporting"):
     import onnx_ir as ir
 
+    from taskzoo_export.cache import add_cache
     from taskzoo_export.calibrate import measure
     from taskzoo_export.lower import lower
     from taskzoo_export.passes import simplify
     from taskzoo_export.plan import choices, ladder
+    from taskzoo_export.stepwise import lower_decoder, priced, weighing_by_kl
     from taskzoo_export.trace import trace
 
 log = logging.getLogger("taskzoo")
@@ -28,20 +31,27 @@ class OnnxTarget:
         self._request = request
         self._template = trace(request.network, request.max_length)
         self._products = simplify(self._template)
+        self._causal, self._lower = request.network.causal, lower
+        if self._causal:
+            add_cache(self._template, request.max_length)
+            self.engine, self._lower = "onnxruntime-decoder", lower_decoder
 
     def candidates(self, precision: str) -> Iterator[Candidate]:
         if precision == "int8":
             yield from self._int8_candidates()
         else:
-            yield _candidate(precision, "", lower(self._template, self._products, precision))
+            yield _candidate(precision, "", self._lower(self._template, self._products, precision))
 
     def _int8_candidates(self) -> Iterator[Candidate]:
         log.info("Calibrating")
         products = self._products
         modules = [name for product in products for name in product.modules]
-        statistics = measure(self._request.network, modules, self._request.calibrate)
+        with weighing_by_kl(self._request.network.head) if self._causal else nullcontext():
+            statistics = measure(self._request.network, modules, self._request.calibrate)
         found = [[statistics[name] for name in product.modules if name in statistics] for product in products]
         options = [choices(product, each) for product, each in zip(products, found, strict=True)]
+        if self._causal:
+            options = priced(self._template, products, options)
         plans = ladder(options, base_cost=sum(product.weight.size for product in products))
         for _, plan in zip(range(MAX_INT8_CANDIDATES), plans, strict=False):
             schemes = [
@@ -52,7 +62,7 @@ class OnnxTarget:
             detail = ", ".join(
                 f"{kinds.count(kind)} {kind}" for kind in ("fixed", "per token", "fp32") if kind in kinds
             )
-            yield _candidate("int8", f"(products: {detail})", lower(self._template, products, "int8", schemes))
+            yield _candidate("int8", f"(products: {detail})", self._lower(self._template, products, "int8", schemes))
 
 
 def _candidate(precision: str, detail: str, model: ir.Model) -> Candidate:

@@ -1,12 +1,14 @@
 """Rewrites of a traced graph that leave its answers as they are."""
 
 import ast
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
+from onnxscript.rewriter import RewriteRule, RewriteRuleSet
 
 from taskzoo import Floats
 from taskzoo_export.graph import Builder, constant_of, input_of, only_consumer, producer, replace
@@ -35,8 +37,12 @@ class Product:
 def simplify(model: ir.Model) -> list[Product]:
     """Rewrite a traced graph in place, and return the products that its `PRODUCT` nodes stand for."""
     _drop_round_trips(model.graph)
+    RewriteRuleSet([RewriteRule(_spelt_out_gelu, _gelu)], commute=True).apply_to_model(model)
     tidy(model)
     products = _gather_products(model.graph)
+    tidy(model)
+    _drop_flattening(model.graph)
+    _share_rotary_angles(model.graph)
     tidy(model)
     while _choose_rows_earlier(model.graph):
         tidy(model)
@@ -62,9 +68,47 @@ def _drop_round_trips(graph: ir.Graph) -> None:
             shape, earlier = node.outputs[0].shape, node.outputs[0]
             while reshape := producer(earlier, "Reshape"):
                 earlier = input_of(reshape)
-                if shape is not None and not shape.has_unknown_dim() and earlier.shape == shape:
+                # `positions` is flat already, but the exporter loses its length.
+                if earlier.name == "positions" or (
+                    shape is not None and not shape.has_unknown_dim() and earlier.shape == shape
+                ):
                     replace(node.outputs[0], earlier)
                     break
+
+
+def _spelt_out_gelu(op: Any, x: Any) -> Any:
+    """As GPT-2 writes it."""
+    inner = op.Mul(op.Add(x, op.Mul(op.Pow(x, 3.0), 0.044715)), math.sqrt(2 / math.pi))
+    return op.Mul(op.Mul(x, 0.5), op.Add(op.Tanh(inner), 1.0))
+
+
+def _gelu(op: Any, x: Any) -> Any:
+    return op.Gelu(x, approximate="tanh")
+
+
+def _drop_flattening(graph: ir.Graph) -> None:
+    """A product takes any number of leading axes, so it needs no reshape to two and back."""
+    for node in graph:
+        flatten = producer(node.inputs[0], "Reshape") if node.op_type == PRODUCT else None
+        if flatten and (back := only_consumer(node.outputs[0], "Reshape")):
+            before, after = input_of(flatten).shape, back.outputs[0].shape
+            if before is not None and after is not None and not after.has_unknown_dim() and before[:-1] == after[:-1]:
+                node.replace_input_with(0, input_of(flatten))
+                node.outputs[0].shape = after
+                replace(back.outputs[0], node.outputs[0])
+
+
+def _share_rotary_angles(graph: ir.Graph) -> None:
+    """The exporter gives each RotaryEmbedding its own cosines and sines, of one item where it needs them of all."""
+    shared: dict[tuple[str, ir.Value], ir.Value] = {}
+    for node in graph:
+        for index in (1, 2) if node.op_type == "RotaryEmbedding" else ():
+            if wave := producer(node.inputs[index], "Cos", "Sin"):
+                if (key := (wave.op_type, input_of(wave))) not in shared:
+                    build = Builder(node)
+                    shape = build("Concat", build("Shape", input_of(node), end=1), np.array([1, 1]), axis=0)
+                    shared[key] = build("Expand", wave.outputs[0], shape)
+                node.replace_input_with(index, shared[key])
 
 
 def _gather_products(graph: ir.Graph) -> list[Product]:

@@ -16,25 +16,32 @@ from taskzoo.forward import Forward
 
 OPSET = 23
 _IMPLEMENTATION = "taskzoo_onnx"
+_CAUSAL = "taskzoo_onnx_causal"
+WINDOW = "taskzoo_window"
+"""On a causal network's Attention: how many tokens each one sees, or 0 for all. No runtime knows this attribute."""
 _EXAMPLE = (3, 7)
 """Items and tokens of the traced batch. Sizes of 1, or two equal sizes, would be taken for constants."""
 
 
 def trace(network: Network, max_length: int) -> ir.Model:
-    """The graph takes `Network.inputs` as `equal_length_batches` lays them out, and gives `output`."""
+    """The graph takes `Network.inputs` as `equal_length_batches` lays them out, and gives `output`.
+
+    A causal network's also takes `position_ids`, (items, tokens), so that a cache can be added to it.
+    """
     items, tokens = _EXAMPLE[0], min(_EXAMPLE[1], max_length)
     dim = torch.export.Dim.DYNAMIC
     examples, shapes = [], []
-    for name in network.inputs:
+    names = [*network.inputs, *(["position_ids"] if network.causal else [])]
+    for name in names:
         chosen = name == "positions"
         examples.append(torch.arange(5) if chosen else torch.zeros(items, tokens, dtype=torch.int64))
         shapes.append({0: dim} if chosen else {0: dim, 1: dim})
     try:
-        with _onnx_attention(network.backbone), _quiet():
+        with _onnx_attention(network.backbone, _CAUSAL if network.causal else _IMPLEMENTATION), _quiet():
             program = torch.onnx.export(
-                Forward(network),
+                (_Placed if network.causal else Forward)(network),
                 tuple(examples),
-                input_names=list(network.inputs),
+                input_names=names,
                 output_names=["output"],
                 dynamic_shapes=(tuple(shapes),),
                 opset_version=OPSET,
@@ -51,6 +58,19 @@ def trace(network: Network, max_length: int) -> ir.Model:
     return model
 
 
+class _Placed(Forward):
+    def forward(self, *tensors: Tensor) -> Tensor:
+        input_ids, positions, position_ids = tensors
+        hidden = self.backbone(input_ids=input_ids, position_ids=position_ids, use_cache=False)[0]
+        output: Tensor = self.head(hidden.flatten(0, 1).index_select(0, positions))
+        return output
+
+
+def _causal_attention(*arguments: Any, sliding_window: int | None = None, **keywords: Any) -> tuple[Tensor, None]:
+    """Like flash attention, this gets no mask from transformers, but the size of a sliding window."""
+    return _attention(*arguments, **keywords, more={WINDOW: sliding_window or 0})
+
+
 def _attention(
     module: Any,
     query: Tensor,
@@ -61,6 +81,7 @@ def _attention(
     softcap: float | None = None,
     is_causal: bool | None = None,
     position_bias: Tensor | None = None,
+    more: dict[str, int] | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
     """Emits one Attention operator, on (items, tokens, width), which spares the transposes to and from heads."""
@@ -78,6 +99,7 @@ def _attention(
             "scale": float(size**-0.5 if scaling is None else scaling),
             "softcap": float(softcap or 0),
             "is_causal": int(causal and attention_mask is None),
+            **(more or {}),
         },
         dtype=query.dtype,
         shape=(items, tokens, heads * value.shape[-1]),
@@ -96,15 +118,16 @@ def _mask(mask_function: Any, **arguments: Any) -> Tensor | None:
 
 
 AttentionInterface.register(_IMPLEMENTATION, _attention)
+AttentionInterface.register(_CAUSAL, _causal_attention)
 AttentionMaskInterface.register(_IMPLEMENTATION, _mask)
 
 
 @contextmanager
-def _onnx_attention(backbone: Any) -> Iterator[None]:
+def _onnx_attention(backbone: Any, implementation: str = _IMPLEMENTATION) -> Iterator[None]:
     """A model that does not use transformers' attention interface is traced as plain operators."""
     before = backbone.config._attn_implementation
     if backbone._can_set_attn_implementation():
-        backbone.set_attn_implementation(_IMPLEMENTATION)
+        backbone.set_attn_implementation(implementation)
     try:
         yield
     finally:

@@ -1,0 +1,1 @@
+"""The generation task: causal language models that continue a text or a chat."""

@@ -1,0 +1,77 @@
+"""The generation task's hooks."""
+
+from dataclasses import dataclass
+
+from taskzoo import (
+    TEXT,
+    EvaluateRequest,
+    Export,
+    ExportRequest,
+    Fit,
+    Pipeline,
+    PipelineRequest,
+    Scores,
+    Source,
+    Task,
+    TrainOptions,
+    TrainRequest,
+    hookimpl,
+    needs_extra,
+    option,
+)
+from taskzoo_generation.data import CHATS, PROMPTS, read_samples
+from taskzoo_generation.evaluate import score
+from taskzoo_generation.predict import GenerationPipeline, likelihood, stream
+from taskzoo_generation.sampling import GenerationOptions
+
+
+@dataclass(frozen=True)
+class GenerationTrainOptions(TrainOptions):
+    batch_size: int = option(8, "Examples in one pass.", minimum=1)
+    learning_rate: float | None = option(None, "The peak rate: 5e-5, or 3e-4 with LoRA.", minimum=0)  # type: ignore[assignment]
+    accumulate: int = option(1, "Passes whose gradients make one step.", minimum=1)
+    lora_rank: int = option(0, "Train LoRA adapters of this rank, and merge them. 0 trains every weight.", minimum=0)
+
+
+def _recognise(source: Source) -> Fit:
+    return Fit.MADE_FOR if source.architecture.endswith(("ForCausalLM", "LMHeadModel")) else Fit.NO
+
+
+@hookimpl
+def task() -> Task:
+    return Task(
+        summary="Continue a text or a chat",
+        recognise=_recognise,
+        samples=read_samples,
+        default_base="HuggingFaceTB/SmolLM2-135M-Instruct",
+        inputs=(CHATS, PROMPTS, TEXT),
+        options=GenerationOptions,
+        train_options=GenerationTrainOptions,
+        methods={"stream": stream, "likelihood": likelihood},
+    )
+
+
+@hookimpl
+def pipeline(request: PipelineRequest) -> Pipeline:
+    return GenerationPipeline(request)
+
+
+@hookimpl
+def train(request: TrainRequest) -> float:
+    with needs_extra("train", "Training"):
+        from taskzoo_generation.train import train_to_continue
+
+    return train_to_continue(request)
+
+
+@hookimpl
+def evaluate(request: EvaluateRequest) -> Scores:
+    return score(request)
+
+
+@hookimpl
+def export(request: ExportRequest) -> Export:
+    with needs_extra("export", "Opening a checkpoint"):
+        from taskzoo_generation.export import describe
+
+    return describe(request)
