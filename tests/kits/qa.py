@@ -1,0 +1,11 @@
+from kits import QUICKLY, TRIPS, write_jsonl
+from taskzoo.testing import tiny_checkpoint
+from taskzoo.testing.contract import Kit
+
+
+def kit(folder):
+    records = [{"question": "Where?", "context": f"{a} {verb} {b} today.", "answer": b} for a, verb, b in TRIPS]
+    contexts = ["Ola left Oslo today.", "Zed left Oslo today.", "It rained. " * 30 + "Kim Berg saw Quito today."]
+    inputs = [{"question": "Where?", "context": context} for context in contexts]
+    data = write_jsonl(folder / "trips.jsonl", records)
+    return Kit("qa", tiny_checkpoint(folder / "base", "distilbert"), data, inputs, 0.95, QUICKLY)
