@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from taskzoo import DataError, EvaluateRequest, ModelError, Scores
+from taskzoo import EvaluateRequest, ModelError, Scores
 from taskzoo.data.values import show
 from taskzoo.metrics import f1_by_label, pearson, spearman
 from taskzoo_classification.data import Examples, read_examples
@@ -19,6 +19,8 @@ def score_classifier(request: EvaluateRequest) -> Scores:
     model: Any = request.model  # `labels` is one of the task's calls
     names = model.labels()
     if len(names) == 1:
+        if not examples.numeric:
+            raise ModelError(f"{examples.records[0].place} has a class, but the model gives one score. Give scores.")
         expected = examples.scores()
         actual = [best.score for (best,) in model.predict(examples.inputs)]
         if len(set(actual)) < 2:
@@ -49,6 +51,6 @@ def _gold_labels(examples: Examples, names: Sequence[str]) -> list[str]:
         label, place = next((each for each in unknown if each[0] not in map(str, range(len(names)))), unknown[0])
         problem = f"{place}: the model has no label {show(label)}. It has {show(list(names))}"
         if not matched:
-            raise DataError(f"{problem}. Use those names, or their numbers from 0.")
+            raise ModelError(f"{problem}. Use those names, or their numbers from 0.")
         log.warning("%s. Rows with such labels (%d) count as wrong.", problem, len(unknown))
     return [matched.get(label, label) for label in labels]
