@@ -69,7 +69,11 @@ def train(
         log.info("Scoring %s", os.fspath(model))
         return evaluate(model, eval_data, task=task, device=device, threads=threads, max_length=max_length)
 
-    before = score(base) if plugin.task.recognise(source) > Fit.NO else None
+    try:
+        before = score(base) if plugin.task.recognise(source) > Fit.NO else None
+    except ModelError as error:  # it lacks the data's labels, say; one that cannot load fails again in the hook
+        log.info("The base cannot be scored on this data: %s", error)
+        before = None
     with staging(destination) as scratch:
         folder = scratch / "checkpoint"
         folder.mkdir()

@@ -64,7 +64,9 @@ def train(
         rows = [(x, f"{earlier[x]:.4f}" if x in earlier else "", f"{value:.4f}") for x, value in after.metrics.items()]
         common.show_table(("Metric", "Before", "After"), rows)
     click.echo(f"Wrote {output} (mean training loss {checkpoint.loss:.4f}).", err=True)
-    if before and after and before.value != after.value and (after.value < before.value) == after.higher_is_better:
+    if not (before and after and before.main == after.main):
+        return
+    if after.value < before.value if after.higher_is_better else after.value > before.value:
         click.echo(
             f"Training made the model worse: {after.main} went from {before.value:.4f} to {after.value:.4f}.", err=True
         )
