@@ -4,6 +4,7 @@ import json
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -18,12 +19,14 @@ from taskzoo.host import Host, Plugin
 from taskzoo.source import Source, find_source
 from taskzoo.task import Export, ExportRequest, Pipeline, PipelineRequest
 from taskzoo.text import TextEncoder
-from taskzoo.usage import TruncationWarning, counting, record, truncation_notice
+from taskzoo.usage import TruncationWarning, Usage, counting, record, truncation_notice
 
 ModelName = str | os.PathLike[str]
 
 CHUNK_ITEMS = 4096
 """Inputs given to a pipeline at once: enough to fill batches of equal length, and few enough to bound memory."""
+_SMALLEST_OVERLAPPED = 128
+_CHUNKS_FOR_A_THREAD = 3
 
 
 class Model:
@@ -36,6 +39,10 @@ class Model:
         # Through JSON, so that a checkpoint's pipeline sees exactly what a bundle's will.
         request = PipelineRequest(engine, encoder, json.loads(json.dumps(settings)))
         self.pipeline: Pipeline = plugin.call("pipeline", request)
+        self._engine = engine
+        # An engine that computes off the CPU says how many chunks to work on at once, to keep its device fed.
+        self._overlap: int = getattr(engine, "overlap", 1)
+        self._workers = ThreadPoolExecutor(self._overlap, "taskzoo-chunk")
 
     def predict(self, inputs: Iterable[Any], **options: Any) -> Any:
         """One result for each input, in order."""
@@ -45,6 +52,11 @@ class Model:
         if not record(usage.tokens, usage.truncated) and usage.truncated:
             warnings.warn(truncation_notice(usage.truncated, self.max_length), TruncationWarning, stacklevel=2)
         return results
+
+    def warm_up(self) -> None:
+        """Spend time now to be faster later, where the engine can: on a GPU it compiles a checkpoint's layers."""
+        if hasattr(self._engine, "warm_up"):
+            self._engine.warm_up()
 
     def __getattr__(self, name: str) -> Any:
         """The task's further calls; see `Task.methods`."""
@@ -69,8 +81,20 @@ class Model:
                 checked.append(self.pipeline.check(item))
             except InputError as error:
                 raise InputError(f"Input {index}: {error}") from None
-        for first in range(0, len(checked), CHUNK_ITEMS):
-            yield call(checked[first : first + CHUNK_ITEMS], options)
+        if self._overlap == 1 or len(checked) < 2 * _SMALLEST_OVERLAPPED:
+            for first in range(0, len(checked), CHUNK_ITEMS):
+                yield call(checked[first : first + CHUNK_ITEMS], options)
+            return
+        size = min(max(len(checked) // (_CHUNKS_FOR_A_THREAD * self._overlap), _SMALLEST_OVERLAPPED), CHUNK_ITEMS)
+
+        def work(first: int) -> tuple[Any, Usage]:
+            with counting() as usage:
+                return call(checked[first : first + size], options), usage
+
+        # Closing map's iterator cancels the chunks not yet begun, so Ctrl-C and errors end the work at once.
+        for results, usage in self._workers.map(work, range(0, len(checked), size)):
+            record(usage.tokens, usage.truncated)
+            yield results
 
 
 @dataclass(frozen=True)
@@ -87,13 +111,13 @@ class Found:
             export: Export = self.plugin.call("export", ExportRequest(self.stored, max_length))
             encoder = TextEncoder(export.tokenizer_json, export.max_length)
             request = EngineRequest(
-                export.network, export.network.axis, export.max_length, device, thread_count(threads)
+                export.network, export.network.axis, export.max_length, device, thread_count(threads), encoder
             )
             return Model(self.plugin, self.host.load("engine", "torch")(request), encoder, export.settings)
         path, manifest = self.stored.path, self.stored.manifest
         limit = length_limit(max_length, manifest.max_length)
         encoder = TextEncoder((path / TOKENIZER).read_text("utf-8"), limit)
-        request = EngineRequest(path, manifest.axis, limit, device, thread_count(threads))
+        request = EngineRequest(path, manifest.axis, limit, device, thread_count(threads), encoder)
         return Model(self.plugin, self.host.load("engine", manifest.engine)(request), encoder, manifest.settings)
 
 

@@ -1,9 +1,9 @@
 """Token sequences without padding, and the batches that engines make of them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import struct
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain
 from typing import Literal, Self
 
 import numpy as np
@@ -14,6 +14,16 @@ Floats = NDArray[np.float32]
 
 Axis = Literal["item", "token", "position"]
 """What the first axis of a network's output counts: rows, all tokens, or the chosen positions."""
+
+
+def flat(pieces: Iterable[Sequence[int]]) -> Ints:
+    """Lists of whole numbers, end to end. struct reads them faster than numpy does."""
+    joined: list[int] = []
+    for piece in pieces:
+        joined.extend(piece)
+    values = np.empty(len(joined), np.int64)
+    struct.Struct(f"{len(joined)}q").pack_into(values.data, 0, *joined)
+    return values
 
 
 @dataclass(frozen=True)
@@ -30,11 +40,8 @@ class Rows:
     @classmethod
     def of(cls, input_ids: Sequence[Sequence[int]], token_type_ids: Sequence[Sequence[int]] | None = None) -> Self:
         lengths = np.fromiter(map(len, input_ids), np.int64, len(input_ids))
-        ids = np.fromiter(chain.from_iterable(input_ids), np.int64, int(lengths.sum()))
-        if token_type_ids is None:
-            types = np.zeros_like(ids)
-        else:
-            types = np.fromiter(chain.from_iterable(token_type_ids), np.int64, len(ids))
+        ids = flat(input_ids)
+        types = np.zeros_like(ids) if token_type_ids is None else flat(token_type_ids)
         return cls(lengths, {"input_ids": ids, "token_type_ids": types})
 
     def __len__(self) -> int:
@@ -43,7 +50,7 @@ class Rows:
     @cached_property
     def starts(self) -> Ints:
         """(rows,): the index of each row's first token."""
-        return np.cumsum(self.lengths) - self.lengths
+        return self.lengths.cumsum() - self.lengths
 
     @property
     def places(self) -> Ints:
@@ -55,6 +62,18 @@ class Rows:
 
     def with_tokens(self, **extras: Ints) -> Self:
         return replace(self, tokens={**self.tokens, **extras})
+
+    def take(self, members: Ints, axis: Axis) -> tuple[Self, Ints]:
+        """Some of the rows, in the order given, and where their output belongs on the first axis of the whole."""
+        lengths = self.lengths[members]
+        index = np.arange(lengths.sum()) + (self.starts[members] - lengths.cumsum() + lengths).repeat(lengths)
+        part = type(self)(lengths, {name: values[index] for name, values in self.tokens.items()})
+        if axis != "position":
+            return part, members if axis == "item" else index
+        moved = np.full(self.lengths.sum(), -1)
+        moved[index] = np.arange(len(index))
+        chosen = np.flatnonzero(moved[self.positions] >= 0)
+        return part.at(moved[self.positions][chosen]), chosen
 
     def output_size(self, axis: Axis) -> int:
         if axis == "position":

@@ -1,12 +1,14 @@
 """Text to rows: single texts, pairs and windows, all from one tokenizer that is never reconfigured."""
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
+import numpy as np
 from tokenizers import Encoding, Tokenizer
 
 from taskzoo.errors import InputError, ModelError
-from taskzoo.rows import Rows
+from taskzoo.rows import Rows, flat
 from taskzoo.usage import record
 
 # Before tokenising a huge text only to cut it, try a prefix of this many characters for each token wanted.
@@ -55,6 +57,12 @@ class Template:
                 self._specials.append(([], []))
             after_special = bool(special)
         self.special_count = sum(len(ids) for ids, _ in self._specials)
+        run_types = list(self._specials[0][1])
+        self._text_runs = []
+        for kind, (_, kinds) in zip(self._text_types, self._specials[1:], strict=True):
+            self._text_runs.append(len(run_types))
+            run_types += [kind, *kinds]
+        self._run_types = np.array(run_types, np.int64)
 
     def start(self, *before: int) -> int:
         """The place in a row of a text's first token, given the lengths of the texts before it."""
@@ -62,17 +70,24 @@ class Template:
 
     def rows(self, *columns: Sequence[Sequence[int]]) -> Rows:
         """One row for each text, or each pair, of token ids."""
-        all_ids, all_types = [], []
-        for texts in zip(*columns, strict=True):
-            ids, types = list(self._specials[0][0]), list(self._specials[0][1])
-            for text, kind, (next_ids, next_types) in zip(texts, self._text_types, self._specials[1:], strict=True):
-                ids += text
-                ids += next_ids
-                types += [kind] * len(text)
-                types += next_types
-            all_ids.append(ids)
-            all_types.append(types)
-        return Rows.of(all_ids, all_types)
+        count = len(columns[0])
+        if count == 1 and len(columns) == 1 and len(self._specials) == 2:  # lists are quicker for a lone text
+            (before, before_types), (after, after_types) = self._specials
+            text = columns[0][0]
+            both = np.array(
+                ([*before, *text, *after], before_types + self._text_types * len(text) + after_types), np.int64
+            )
+            return Rows(np.array([both.shape[1]], np.int64), {"input_ids": both[0], "token_type_ids": both[1]})
+        pieces: list[Sequence[Sequence[int]]] = [[self._specials[0][0]] * count]
+        for texts, (ids, _) in zip(columns, self._specials[1:], strict=True):
+            pieces += [texts, [ids] * count]
+        # A row is a series of runs, each of one token type: a special token or a text.
+        runs = np.ones((count, len(self._run_types)), np.int64)
+        for run, texts in zip(self._text_runs, columns, strict=True):
+            runs[:, run] = list(map(len, texts))
+        types = (np.zeros_like(runs) + self._run_types).ravel().repeat(runs.ravel())
+        ids_in_order = flat(chain.from_iterable(zip(*pieces, strict=True)))
+        return Rows(runs.sum(1), {"input_ids": ids_in_order, "token_type_ids": types})
 
 
 class TextEncoder:
@@ -103,8 +118,10 @@ class TextEncoder:
         kept = []
         for first in range(0, len(texts), _TEXTS_AT_ONCE):
             ids = self._leading_ids(texts[first : first + _TEXTS_AT_ONCE])
-            record(truncated=sum(len(row) > room for row in ids))
-            kept += [row[:room] for row in ids]
+            if max(map(len, ids)) > room:
+                record(truncated=sum(len(row) > room for row in ids))
+                ids = [row[:room] for row in ids]
+            kept += ids
         return self.single.rows(kept)
 
     def pairs(self, firsts: Sequence[str], seconds: Sequence[str]) -> Rows:
@@ -127,6 +144,8 @@ class TextEncoder:
     def _leading_ids(self, texts: Sequence[str]) -> list[list[int]]:
         """Ids that are exact well past the limit, without tokenising the whole of a book."""
         chars = _PREFIX_CHARS_PER_TOKEN * self.max_length
+        if max(map(len, texts)) <= chars:
+            return self._ids(texts)
         ids = self._ids([text[:chars] for text in texts])
         for index, text in enumerate(texts):
             if len(text) > chars and len(ids[index]) < 2 * self.max_length:

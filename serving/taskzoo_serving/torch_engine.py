@@ -27,7 +27,17 @@ def open_engine(request: EngineRequest) -> Engine:
     if request.device == "cuda" and not torch.cuda.is_available():
         raise ModelError("PyTorch finds no CUDA device. Install a CUDA build and a driver, or use --device cpu.")
     torch.set_num_threads(request.threads)
-    return TorchEngine(request.network, request.device)
+    if request.network.causal:
+        from taskzoo_serving.torch_decoder import TorchDecoder
+
+        return TorchDecoder(request.network, request.device)
+    exact = TorchEngine(request.network, request.device)
+    # Without a tokenizer there is no real text on which to check half precision.
+    if request.device == "cpu" or request.encoder is None:
+        return exact
+    from taskzoo_serving.cuda_engine import CudaEngine
+
+    return CudaEngine(request.network, request.encoder, exact)
 
 
 class TorchEngine:
