@@ -9,11 +9,10 @@ from typing import Any
 import click
 
 from frame import Case, cache
-from frame.running import prepare_peer, run_case
+from frame.running import prepare_bundle, prepare_peer, run_case
 from frame.tables import show_case
-from taskzoo import Bundle, TaskzooError
+from taskzoo import TaskzooError
 from taskzoo.bench.chart import Panel, check_chart_path, draw
-from taskzoo.bench.compare import bundle_contestant
 from taskzoo.bench.machine import describe_machine, machine_line
 from taskzoo.cli import common
 from taskzoo.cpu import thread_count
@@ -72,7 +71,7 @@ def _run(
         folder = bundle if index == 0 else None
         if folder is None:
             folder, export_s[name] = cache.bundle(case.model, name, export_flags, export_again)
-        contestants.append(bundle_contestant(name, Bundle.open(folder), "cpu", threads))
+        contestants.append(prepare_bundle(case, name, folder, threads))
     contestants += [prepare_peer(case, peer, threads) for peer in peers]
     if prepare:
         return None

@@ -8,9 +8,17 @@ from typing import Any
 
 from frame import cache
 from frame.suite import MEMORY, STARTUP, Case, Peer, Target, Workload
+from taskzoo import Bundle
+from taskzoo.bench.compare import bundle_contestant
 from taskzoo.bench.process import Contestant
 from taskzoo.bench.race import Entrant, race
 from taskzoo.source import find_source
+
+
+def prepare_bundle(case: Case, name: str, folder: Path, threads: int) -> Contestant:
+    contestant = bundle_contestant(name, Bundle.open(folder), "cpu", threads)
+    script = cache.ROOT / "peers" / f"{case.bundle_script}.py" if case.bundle_script else contestant.script
+    return replace(contestant, script=script, config={**contestant.config, **case.bundle_config})
 
 
 def prepare_peer(case: Case, peer: Peer, threads: int) -> Contestant:

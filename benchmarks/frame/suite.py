@@ -60,6 +60,10 @@ class Case:
     targets: Sequence[Target]
     bundles: Mapping[str, Sequence[str]] = field(default_factory=lambda: {OURS: ()})
     """taskzoo's contestants, each with its flags for `taskzoo export`."""
+    bundle_script: str | None = None
+    """A file in peers/, without .py, that runs taskzoo's contestants, where their quality needs more than `predict`."""
+    bundle_config: Mapping[str, Any] = field(default_factory=dict)
+    """Given to that script, with `bundle`, `device` and `threads`."""
 
 
 def sample(items: Sequence[Any], count: int, scale: float = 1.0) -> list[Any]:

@@ -19,7 +19,7 @@ def convert(config, folder):
         return
     unquantised = [path for path in folder.rglob("*") if path.suffix in (".onnx", ".xml", ".bin")]
     if backend == "onnx":
-        library.export_dynamic_quantized_onnx_model(model, _instruction_set(), str(folder))
+        library.export_dynamic_quantized_onnx_model(model, config.get("recipe") or _instruction_set(), str(folder))
     else:
         from optimum.intel import OVQuantizationConfig
 

@@ -23,9 +23,9 @@ def cases(data, scale):
     long = sample(abstracts, 128, scale)
     alone = sample(sentences, 300, scale)
     workloads = [
-        Workload("short", split(short, 3), sample(sentences, 256, scale), quality=partial(_quality, pairs=pairs)),
+        Workload("short", split(short, 3), sample(sentences, 512, scale), quality=partial(_quality, pairs=pairs)),
         Workload("long", split(long, 4), sample(abstracts, 16, scale), quality=_quality),
-        Workload("one sentence", split(alone, 6), sample(sentences, 30, scale), alone=True, quality=_quality),
+        Workload("one sentence", split(alone, 25), sample(sentences, 30, scale), alone=True, quality=_quality),
     ]
 
     calibration = sample(read_pairs(Data.of(data / "stsb/en-train.csv")).firsts, 100)
@@ -33,6 +33,8 @@ def cases(data, scale):
         Peer("st-torch", "sentence_transformers_backend", None, {"backend": "torch"}, BATCH_SIZES),
         _backend("st-onnx", "optimum", backend="onnx"),
         _backend("st-onnx-int8", "optimum", backend="onnx", int8=True),
+        # The recipe meant for AVX-512 has signed weights, which are faster on AVX2 as well.
+        _backend("st-onnx-int8-signed", "optimum", backend="onnx", int8=True, recipe="avx512"),
         _backend("st-openvino", "openvino", backend="openvino"),
         _backend("st-openvino-int8", "openvino", backend="openvino", int8=True, calibration=calibration),
     ]

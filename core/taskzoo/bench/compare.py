@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from importlib.util import find_spec
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
 from taskzoo.bench.machine import describe_machine
 from taskzoo.bench.process import Contestant
-from taskzoo.bench.race import Entrant, Workload, race
+from taskzoo.bench.race import Entrant, Workload, race, split
 from taskzoo.bundle import Bundle
 from taskzoo.cpu import thread_count
 from taskzoo.data import Data
@@ -25,7 +26,7 @@ log = logging.getLogger("taskzoo")
 BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64, 128)
 ROUNDS = 3
 _MOST_INPUTS = 2048
-_MOST_ALONE = 100
+_MOST_ALONE = 300
 _MOST_CHECKED = 400
 _UNEVEN = "The bundles have different length limits, so long inputs cost them different amounts of work."
 
@@ -174,15 +175,13 @@ def _workloads(entrants: Sequence[Entrant], inputs: Sequence[Any], seconds: floa
     round_s = seconds / 10
     input_s = max(_seconds_an_input(each, inputs, round_s / 4) for each in entrants)
     size = max(1, min(len(inputs), _MOST_INPUTS, int(round_s / input_s)))
-    few = max(1, min(_MOST_ALONE, size // 4))
-
-    def rounds(count: int) -> list[list[Any]]:
-        return [[inputs[(part * count + n) % len(inputs)] for n in range(count)] for part in range(ROUNDS)]
-
+    timed = list(islice(cycle(inputs), ROUNDS * size))
+    alone = timed[: max(ROUNDS, min(_MOST_ALONE, size))]
     return (
         # A whole round chooses the batch size: fewer inputs would need more padding, and favour small batches.
-        Workload("throughput", rounds(size), inputs[-size:]),
-        Workload("latency", rounds(few), inputs[-1:], alone=True),
+        Workload("throughput", split(timed, ROUNDS), inputs[-size:]),
+        # Latency shifts with where the system puts the threads, so its turns are short.
+        Workload("latency", split(alone, max(ROUNDS, len(alone) // 12)), inputs[-1:], alone=True),
     )
 
 

@@ -13,6 +13,7 @@ class Runner:
         plugin = host.plugin_for(config["source"], config["task"])
         export: taskzoo.Export = plugin.call("export", taskzoo.ExportRequest(config["source"], config["max_length"]))
         # The engine sets PyTorch's threads, and moves the modules that it shares with the reference to the device.
+        # Given no encoder, it leaves them in eager fp32.
         engine = host.load("engine", "torch")(
             taskzoo.EngineRequest(
                 export.network, export.network.axis, export.max_length, config["device"], config["threads"]
