@@ -1,4 +1,5 @@
 import errno
+import itertools
 import json
 import shutil
 from dataclasses import replace
@@ -69,13 +70,20 @@ def test_auto_falls_to_fp32_and_shows_why(quick_trace, monkeypatch, embedding_ch
     assert taskzoo.Bundle.open(bundle_copy).manifest.precision == "fp32"
 
 
-@pytest.mark.parametrize(("speeds", "published"), [((1, 2), "int8"), ((2, 1), "fp32")])
-def test_auto_goes_by_measured_speed(quick_trace, monkeypatch, embedding_checkpoint, tmp_path, speeds, published):
-    judge, remaining = Gate.judge, list(speeds)
-    monkeypatch.setattr(Gate, "judge", lambda *a, **k: replace(judge(*a, **k), items_per_s=remaining.pop(0)))
+@pytest.mark.parametrize(
+    ("first", "in_turns", "published"), [((1, 2), (), "int8"), ((2, 1), (2, 1), "fp32"), ((2, 1), (1, 2), "int8")]
+)
+def test_auto_goes_by_measured_speed(
+    quick_trace, monkeypatch, embedding_checkpoint, tmp_path, first, in_turns, published
+):
+    """In the last case, other work slowed the machine during int8's first run."""
+    judge, first, in_turns = Gate.judge, iter(first), itertools.cycle(in_turns)
+    monkeypatch.setattr(Gate, "judge", lambda *a, **k: replace(judge(*a, **k), items_per_s=next(first)))
+    monkeypatch.setattr("taskzoo.search.timed", lambda *_: ([], next(in_turns)))
     manifest = taskzoo.export(embedding_checkpoint, tmp_path / "out").manifest
     assert manifest.precision == published
-    assert tuple(each["items_per_s"] for each in manifest.gate["candidates"]) == speeds
+    slower, faster = sorted(manifest.gate["candidates"], key=lambda each: each["published"])
+    assert faster["items_per_s"] == 2 * slower["items_per_s"]
 
 
 @pytest.mark.parametrize(

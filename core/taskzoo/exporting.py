@@ -5,9 +5,8 @@ import logging
 import math
 import os
 import random
-import shutil
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
@@ -17,16 +16,16 @@ from taskzoo.agreement import plain
 from taskzoo.bundle import Bundle, Manifest
 from taskzoo.cpu import thread_count
 from taskzoo.data import Data
-from taskzoo.engine import PRECISIONS, Candidate, Engine, EngineRequest, Target, TargetRequest
-from taskzoo.errors import GateError, InputError, ModelError
+from taskzoo.engine import PRECISIONS, Target, TargetRequest
+from taskzoo.errors import InputError, ModelError
 from taskzoo.evaluating import DataName
 from taskzoo.gate import Gate, Verdict
 from taskzoo.host import Plugin
-from taskzoo.model import Found, Model, ModelName, find
+from taskzoo.model import ModelName, find
 from taskzoo.publish import publish, staging
+from taskzoo.search import Search, Trial
 from taskzoo.source import Source
 from taskzoo.task import Export, ExportRequest, Pipeline
-from taskzoo.text import TextEncoder
 
 log = logging.getLogger("taskzoo")
 
@@ -34,14 +33,6 @@ OWN_GATE_SAMPLES = 300
 OWN_CALIBRATION_SAMPLES = 64
 PROBE_COUNT = 12
 _LIBRARIES = ("taskzoo", "torch", "transformers", "tokenizers", "onnxruntime")
-
-
-@dataclass(frozen=True)
-class _Trial:
-    candidate: Candidate
-    verdict: Verdict
-    folder: Path
-    size_bytes: int
 
 
 def export(
@@ -74,8 +65,8 @@ def export(
         make_target = found.host.load("target", target)
         log.info("Loading %s", source.name)
         described: Export = found.plugin.call("export", ExportRequest(source, max_length))
-        job = _Job(found, described, thread_count(threads), scratch)
-        source_model = job.model(job.engine("torch", None))
+        search = Search(found, described, thread_count(threads), scratch)
+        source_model = search.model(search.engine("torch", None))
         samples = [*described.samples, *samples]
         calibration = [each for each in (*described.calibration, *calibration) if each not in samples]
         log.info("Running %s on %d inputs", described.reference.name, len(samples))
@@ -88,10 +79,10 @@ def export(
         log.info("Tracing")
         writer: Target = make_target(
             TargetRequest(
-                described.network, described.max_length, lambda engine: job.model(engine).observe(calibration)
+                described.network, described.max_length, lambda engine: search.model(engine).observe(calibration)
             )
         )
-        trials, best = job.search(writer, gate, precision)
+        trials, best = search.run(writer, gate, precision)
 
         manifest = Manifest(
             format_version=bundles.FORMAT_VERSION,
@@ -125,57 +116,6 @@ def export(
     return Bundle(destination, manifest)
 
 
-class _Job:
-    """Runs one described checkpoint's pipeline on the engines that the export needs."""
-
-    def __init__(self, found: Found, described: Export, threads: int, scratch: Path) -> None:
-        self._found, self._described, self._threads, self._scratch = found, described, threads, scratch
-        self._encoder = TextEncoder(described.tokenizer_json, described.max_length)
-
-    def search(self, target: Target, gate: Gate, precision: str) -> tuple[list[_Trial], _Trial]:
-        """Every candidate tried, and the one to publish."""
-        exact = self._try(target, next(target.candidates("fp32")), gate, 0)
-        if not exact.verdict.passed:
-            raise GateError(
-                f"The fp32 export does not match {self._described.reference.name}: {exact.verdict.failures}. "
-                "Nothing was published. The model does something that its trace or its task's pipeline does not."
-            )
-        trials = [exact]
-        for lower in target.automatic if precision == "auto" else {precision} - {"fp32"}:
-            for candidate in target.candidates(lower):
-                trials.append(self._try(target, candidate, gate, len(trials)))
-                if trials[-1].verdict.passed:
-                    break
-        eligible = [each for each in trials if each.verdict.passed and precision in ("auto", each.candidate.precision)]
-        if not eligible:
-            raise GateError(
-                f"No {precision} export passed the gate; the last had {trials[-1].verdict.failures}. "
-                "Nothing was published. Use --precision auto."
-            )
-        return trials, max(eligible, key=lambda trial: trial.verdict.items_per_s)
-
-    def _try(self, target: Target, candidate: Candidate, gate: Gate, number: int) -> _Trial:
-        log.info("Checking %s", f"{candidate.precision} {candidate.detail}".strip())
-        folder = self._scratch / str(number)
-        folder.mkdir()
-        candidate.write(folder)
-        size_bytes = sum(path.stat().st_size for path in folder.iterdir())
-        verdict = gate.judge(self.model(self.engine(target.engine, folder)), exact=candidate.precision == "fp32")
-        if not verdict.passed:
-            log.info("  refused: %s", verdict.failures)
-            shutil.rmtree(folder, ignore_errors=True)
-        return _Trial(candidate, verdict, folder, size_bytes)
-
-    def engine(self, name: str, folder: Path | None) -> Engine:
-        network = self._described.network
-        request = EngineRequest(folder or network, network.axis, self._described.max_length, "cpu", self._threads)
-        engine: Engine = self._found.host.load("engine", name)(request)
-        return engine
-
-    def model(self, engine: Engine) -> Model:
-        return Model(self._found.plugin, engine, self._encoder, self._described.settings)
-
-
 def _own_samples(plugin: Plugin, data: DataName | None) -> tuple[list[Any], list[Any], Data | None]:
     """From the user's data: calibration inputs, gate inputs, and the data again if it has labels."""
     if data is None:
@@ -198,8 +138,8 @@ def _probes(samples: Sequence[Any], verdict: Verdict, pipeline: Pipeline) -> dic
     }
 
 
-def _report(described: Export, gate: Gate, trials: list[_Trial], best: _Trial) -> dict[str, Any]:
-    def measures(trial: _Trial) -> list[dict[str, Any]]:
+def _report(described: Export, gate: Gate, trials: list[Trial], best: Trial) -> dict[str, Any]:
+    def measures(trial: Trial) -> list[dict[str, Any]]:
         return [
             {**asdict(each), "value": each.value if math.isfinite(each.value) else None, "passed": each.passed}
             for each in trial.verdict.measures

@@ -32,6 +32,13 @@ class Verdict:
         return "; ".join(str(measure) for measure in self.measures if not measure.passed)
 
 
+def timed(model: Model, samples: Sequence[Any]) -> tuple[list[Any], float]:
+    """Observations, and how many were made a second."""
+    start = time.perf_counter()
+    observations = model.observe(samples)
+    return observations, len(samples) / (time.perf_counter() - start)
+
+
 class Gate:
     """Judges the fp32 export first, then any lower precision.
 
@@ -49,9 +56,7 @@ class Gate:
     def judge(self, model: Model, exact: bool) -> Verdict:
         try:
             model.observe(self.samples[:8])  # warms the engine up
-            start = time.perf_counter()
-            actual = model.observe(self.samples)
-            items_per_s = len(actual) / (time.perf_counter() - start)
+            actual, items_per_s = timed(model, self.samples)
         except ModelError as error:
             return Verdict([Measure(f"failed runs ({error})", 1, 0, ideal=0)], 0.0, [])
         if len(actual) != len(self.expected):
