@@ -13,6 +13,7 @@ from taskzoo.testing import FAMILIES, tiny_checkpoint
 HEADS = ("TokenClassification", "QuestionAnswering", "MaskedLM", "SequenceClassification")
 
 
+@pytest.mark.filterwarnings("ignore:Tokenizer does not support real words")
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("head", HEADS)
 def test_pipeline_equals_transformers(tmp_path, head, family):

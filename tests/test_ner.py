@@ -144,7 +144,7 @@ def test_plain_tags_are_scored_by_accuracy(tmp_path):
         ),
         (
             "a.jsonl",
-            '{"text": "🙂 San Remo ", "spans": [[1, 11, "LOC"]]}\n'
+            '{"text": "🙂 San Remo ", "spans": [[1.0, 11.0, "LOC"]]}\n'
             '{"text": "Ola", "spans": [{"start": 0, "end": 3, "label": "PER"}]}',
         ),
     ],

@@ -143,7 +143,10 @@ def test_training_learns_late_answers_and_no_answer(tmp_path):
         {"question": "Who?", "context": late, "answers": ["Zed Quo"]},
         {"question": "Who?", "context": "so so", "answers": []},
     ]
-    data, base = write_jsonl(tmp_path / "a.jsonl", records), tiny_checkpoint(tmp_path / "base", "bert")
+    data, base = (
+        write_jsonl(tmp_path / "a.jsonl", records),
+        tiny_checkpoint(tmp_path / "base", "bert", "AutoModelForTokenClassification", num_labels=5),
+    )
     checkpoint = taskzoo.train("qa", data, tmp_path / "out", base=base, eval_data=data, **QUICKLY)
     assert checkpoint.after.metrics["exact_span"] == 1
     shown = CliRunner().invoke(cli, ["run", str(checkpoint.path), "--question", "Who?", "--context", late])

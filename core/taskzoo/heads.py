@@ -57,6 +57,7 @@ def network_of(base: Pretrained, axis: Axis) -> Network:
     model = base.model.eval()
     head = Head(model).eval()
     ids = torch.tensor(base.encoder().texts(["one 2 three 4"]).tokens["input_ids"])[None]
+    trials: list[tuple[Axis, Tensor]]
     try:
         with torch.no_grad():
             hidden, expected = model.base_model(ids)[0], logits_of(model(ids, return_dict=True))

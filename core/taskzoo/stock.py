@@ -38,6 +38,7 @@ class Stock:
 
     def __init__(self, base: Pretrained) -> None:
         self.model, self.tokenizer, self.max_length = base.model, base.tokenizer, base.max_length
+        self.tokenizer.model_max_length = base.max_length  # where the library's pipelines look for the limit
 
     @cached_property
     def pipeline(self) -> Any:

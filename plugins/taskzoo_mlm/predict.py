@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -59,8 +59,7 @@ class MlmPipeline(Pipeline):
         self._special_ids = np.array(self.settings["special_ids"], np.int64)
         # A model's head is often padded past the vocabulary.
         self._vocabulary_size: int = self.encoder.tokenizer.get_vocab_size()
-        self._piece = lru_cache(maxsize=None)(self._decode_piece)
-        self._anchor: list[int] = self.encoder.encode(["a"])[0].ids
+        self._piece = cache(partial(_piece, self.encoder.tokenizer))
 
     def check(self, item: Any) -> str:
         text = check_text(item)
@@ -194,10 +193,11 @@ class MlmPipeline(Pipeline):
         space = " " if runs_in and word_spans(text[start - 1] + token[0]) == [(0, 2)] else ""
         return Candidate(token, score, text[:start] + space + token + text[end:])
 
-    def _decode_piece(self, token_id: int) -> str:
-        """A token as it reads after a word: with its leading space, and without marks such as ##."""
-        decode = self.encoder.tokenizer.decode
-        return str(decode([*self._anchor, token_id], False)).removeprefix(decode(self._anchor, False))
+
+def _piece(tokenizer: Any, token_id: int) -> str:
+    """A token as it reads after a word: with its leading space, and without marks such as ##."""
+    word = tokenizer.encode("a", add_special_tokens=False).ids
+    return str(tokenizer.decode([*word, token_id], False)).removeprefix(tokenizer.decode(word, False))
 
 
 def _groups(order: Sequence[int], places: Sequence[Ints]) -> Iterator[list[int]]:

@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import Any
 
 from taskzoo import TEXT, Column, Data, DataError, InputError, Record, Samples, Shape, check_text
-from taskzoo.data.values import show
+from taskzoo.data.values import mostly, show, to_number
 from taskzoo_ner.conll import Sentence, looks_like_conll, read_conll
 from taskzoo_ner.predict import Input, spans_of
 from taskzoo_ner.tags import chunks, has_prefix, is_outside, mostly_prefixed, part_of
@@ -57,8 +57,10 @@ def _items(data: Data, labelled: bool) -> Iterator[Sentence | Example | Record]:
     for part in data.split():
         if part.suffix in _RECORD_SUFFIXES or part.sources[0].startswith("hf:"):
             for record in part.records(TAGGED_WORDS, SPANS, *(() if labelled else (TEXT,))):
-                readers = {TAGGED_WORDS.name: _sentence, SPANS.name: _example}
-                yield readers[record.shape](record) if record.shape in readers else record
+                if record.shape == TEXT.name:
+                    yield record
+                else:
+                    yield _example(record) if record.shape == SPANS.name else _sentence(record)
             continue
         lines = list(part.lines())
         if labelled or part.suffix in _CONLL_SUFFIXES or "tags" in part.columns or looks_like_conll(lines):
@@ -128,10 +130,11 @@ def _example(record: Record) -> Example:
 def _span(text: str, entity: Any, place: str) -> Labelled:
     match entity:
         case (
-            [int(start), int(end), str(label)]
-            | {"start": int(start), "end": int(end), "label": str(label)}
-            | {"start": int(start), "end": int(end), "type": str(label)}
-        ) if label.strip():
+            [first, stop, str(label)]
+            | {"start": first, "end": stop, "label": str(label)}
+            | {"start": first, "end": stop, "type": str(label)}
+        ) if label.strip() and all(mostly(to_number, [x]) and to_number(x).is_integer() for x in (first, stop)):
+            start, end = int(to_number(first)), int(to_number(stop))
             covered = text[start:end]
         case _:
             raise DataError(f'{place}: {show(entity)} is no entity. Write {{"start": 0, "end": 3, "label": "PER"}}.')

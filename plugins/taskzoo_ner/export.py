@@ -8,6 +8,7 @@ from taskzoo.heads import network_of
 from taskzoo.pretrained import labels_of, open_pretrained, tokenizer_json
 from taskzoo.samples.selections import fewer_gate_texts
 from taskzoo.stock import Stock
+from taskzoo.windowing import overlap_of
 from taskzoo_ner.predict import Input, text_of
 from taskzoo_ner.tags import is_outside, mostly_prefixed
 
@@ -26,7 +27,8 @@ class _Reference(Stock):
         ]
 
     def predict(self, inputs: Sequence[Input], batch_size: int) -> object:
-        return self.pipeline([text_of(item) for item in inputs], batch_size=batch_size, aggregation_strategy="first")
+        texts, stride = [text_of(item) for item in inputs], overlap_of(self.max_length - 2)
+        return self.pipeline(texts, batch_size=batch_size, aggregation_strategy="first", stride=stride)
 
 
 def describe(request: ExportRequest) -> Export:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from taskzoo import Column, Data, DataError, InputError, Samples, Shape, check_text
-from taskzoo.data.values import show
+from taskzoo.data.values import mostly, show, to_number
 
 QUESTIONS = Shape("questions", (Column("question", ("query",)), Column("context", ("passage", "paragraph", "text"))))
 ANSWERED = Shape(
@@ -114,8 +114,8 @@ def _located(context: str, start: Any, text: str, place: str) -> tuple[int, str]
     if start is None or start == "":
         if (start := context.find(text)) < 0:
             raise DataError(f"{place}: the answer {show(text)} is not in the context. Copy it from there exactly.")
-    elif isinstance(start, str | float) and (digits := str(start).strip().removesuffix(".0")).isdecimal():
-        start = int(digits)
+    elif mostly(to_number, [start]) and to_number(start).is_integer():
+        start = int(to_number(start))
     if not isinstance(start, int) or start < 0 or not text.strip() or not context.startswith(text, start):
         raise DataError(
             f"{place}: the context does not have the answer {show(text)} at {show(start)}. "

@@ -15,7 +15,7 @@ log = logging.getLogger("taskzoo")
 
 def train_reader(request: TrainRequest) -> float:
     examples = read_examples(request.data)
-    base = open_base(request, AUTO_CLASS, usual_length=USUAL_LENGTH)
+    base = open_base(request, AUTO_CLASS, usual_length=USUAL_LENGTH, num_labels=2)
     with counting() as usage:
         windows, contexts = windows_of(base.encoder(), [each.input for each in examples])
     if usage.truncated:
