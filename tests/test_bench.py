@@ -63,12 +63,9 @@ def enter(tmp_path, monkeypatch):
         )
 
 
-@pytest.fixture(scope="module")
-def bundle(tmp_path_factory):
-    from taskzoo.testing import tiny_checkpoint
-
-    folder = tmp_path_factory.mktemp("bench")
-    return taskzoo.export(tiny_checkpoint(folder / "checkpoint"), folder / "bundle", precision="fp32")
+@pytest.fixture
+def bundle(embedding_bundle):
+    return taskzoo.Bundle.open(embedding_bundle)
 
 
 @pytest.fixture
@@ -166,21 +163,18 @@ def test_the_worker_and_the_command_import_nothing_heavy():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-def test_against_the_source_with_labelled_data(bundle, bench, tmp_path):
-    data, chart = tmp_path / "pairs.jsonl", tmp_path / "chart.PNG"
-    texts = taskzoo.calibration_texts()
-    data.write_text("".join(json.dumps({"s1": texts[n], "s2": texts[n + 9], "score": n}) + "\n" for n in range(9)))
+def test_against_the_source_with_labelled_data(bundle, embedding_checkpoint, bench, pairs_file, tmp_path):
+    data, chart = pairs_file, tmp_path / "chart.PNG"
     result = bench(bundle.path, "--data", data, "--json", "--chart", chart, "--threads", 1)
     assert result.exit_code == 0, result.output
     report = json.loads(result.stdout)
     ours, stock = report["contestants"]
-    assert (report["source"], stock["name"]) == ("checkpoint", "sentence-transformers (PyTorch)")
+    assert (report["source"], stock["name"]) == ("tiny", "sentence-transformers (PyTorch)")
     assert ours["speedup"] == pytest.approx(ours["per_s"] / stock["per_s"])
     assert ours["size_bytes"] == bundle.size_bytes
-    assert ours["agreement"][0]["value"] == pytest.approx(1, abs=1e-5)
-    with taskzoo.counting():
-        expected = taskzoo.evaluate(bundle, data).value
-    assert [ours["score"]["value"], stock["score"]["value"]] == pytest.approx([expected] * 2)
+    assert 0.99 < ours["agreement"][0]["value"] < 1 - 1e-7, "int8 is close to the source, and not equal"
+    expected = [taskzoo.evaluate(model, data).value for model in (bundle, embedding_checkpoint)]
+    assert [ours["score"]["value"], stock["score"]["value"]] == pytest.approx(expected)
     assert stock["setting"]["batch_size"] in compare.BATCH_SIZES
     assert chart.read_bytes().startswith(b"\x89PNG")
 
@@ -217,8 +211,8 @@ def test_mistakes_are_found_before_any_timing(bundle, bench, arguments, message)
 
 
 def test_a_source_that_is_gone_names_the_remedy(bundle, tmp_path):
-    with pytest.raises(taskzoo.ModelError, match=r"checkpoint, was not found.*--source"):
-        compare.recorded_source(replace(bundle, path=tmp_path))
+    with pytest.raises(taskzoo.ModelError, match=r"tiny, was not found.*--source"):
+        compare.recorded_source(replace(bundle, path=tmp_path / "moved" / "bundle"))
 
 
 def test_a_hub_source_must_be_at_the_recorded_revision(bundle, tmp_path, monkeypatch):
