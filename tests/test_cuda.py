@@ -1,6 +1,8 @@
 """The CUDA engine on a real device: pytest -m gpu."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from importlib import import_module
 
 import numpy as np
 import pytest
@@ -60,7 +62,7 @@ def test_any_number_of_rows_gives_the_eager_answers(family, axis, caplog):
 
 @pytest.mark.parametrize("family", ["bert", "modernbert"])
 def test_threads_get_their_own_answers_before_during_and_after_warm_up(family):
-    engine, exact = engines(network(family, "item"))
+    engine, exact = engines(replace(network(family, "item"), extras=()))
     jobs = [random_rows(count, seed) for seed, count in enumerate([1, 3, 40, 1500] * 8)]
     expected = [exact.run(rows) for rows in jobs]
     with ThreadPoolExecutor(8) as threads:
@@ -70,6 +72,7 @@ def test_threads_get_their_own_answers_before_during_and_after_warm_up(family):
             for actual, wanted in zip(results, expected * 4, strict=True):
                 assert_close(actual, wanted)
     assert engine.mode == "packed fp16, compiled"
+    assert engine._queue.layout.lone_replays
 
 
 def test_an_input_that_overflows_later_is_run_in_fp32(caplog):
@@ -95,6 +98,16 @@ def test_an_id_past_the_table_is_refused_and_the_device_lives_on():
     with pytest.raises(taskzoo.ModelError, match="99999 in input_ids"):
         engine.run(Rows.of([[0, 99999, 2]]))
     assert_close(engine.run(random_rows(3)), exact.run(random_rows(3)))
+
+
+@pytest.mark.parametrize("task", ["classification", "mlm", "ner", "qa"])
+def test_a_task_trains_on_the_gpu_and_agrees_with_the_cpu(task, tmp_path):
+    kit = import_module(f"kits.{task}").kit(tmp_path)
+    trained = taskzoo.train(task, kit.data, tmp_path / "out", base=kit.base, device="cuda", **kit.train_options)
+    on_cpu, on_gpu = taskzoo.load(trained), taskzoo.load(trained, device="cuda")
+    assert on_gpu.pipeline.engine.mode.endswith("fp16")
+    for inputs in (kit.inputs[:1], list(kit.inputs) * 100):
+        assert all(each.passed for each in on_cpu.pipeline.agreement(on_cpu.observe(inputs), on_gpu.observe(inputs)))
 
 
 def test_training_is_in_bf16_and_its_checkpoint_predicts_alike_on_both_devices(

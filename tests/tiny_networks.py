@@ -23,7 +23,7 @@ ENCODER = TextEncoder(TOKENIZER.backend_tokenizer.to_str(), 64)
 
 
 class Mean(nn.Module):
-    def forward(self, hidden, mask, chosen):
+    def forward(self, hidden, mask, chosen=1):
         weights = (mask * chosen)[..., None]
         return (hidden * weights).sum(1) / weights.sum(1)
 

@@ -26,7 +26,7 @@ ModelName = str | os.PathLike[str]
 CHUNK_ITEMS = 4096
 """Inputs given to a pipeline at once: enough to fill batches of equal length, and few enough to bound memory."""
 _SMALLEST_OVERLAPPED = 128
-_CHUNKS_FOR_A_THREAD = 3
+_CHUNKS_FOR_A_THREAD = 4
 
 
 class Model:
@@ -87,12 +87,15 @@ class Model:
             return
         size = min(max(len(checked) // (_CHUNKS_FOR_A_THREAD * self._overlap), _SMALLEST_OVERLAPPED), CHUNK_ITEMS)
 
-        def work(first: int) -> tuple[Any, Usage]:
+        # The first chunks are small, so that the device starts early and the threads fall out of step.
+        bounds = [0, size // 8, size // 3, *range(size, len(checked), size), len(checked)]
+
+        def work(first: int, stop: int) -> tuple[Any, Usage]:
             with counting() as usage:
-                return call(checked[first : first + size], options), usage
+                return call(checked[first:stop], options), usage
 
         # Closing map's iterator cancels the chunks not yet begun, so Ctrl-C and errors end the work at once.
-        for results, usage in self._workers.map(work, range(0, len(checked), size)):
+        for results, usage in self._workers.map(work, bounds, bounds[1:]):
             record(usage.tokens, usage.truncated)
             yield results
 

@@ -1,7 +1,9 @@
 """CUDA graphs of a packed backbone: one launch a batch, in place of hundreds."""
 
+import gc
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -11,6 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from taskzoo_serving.cuda_layouts import BUCKETS, Packed
 
+Step = Callable[[Tensor], Tensor]
+
 # PyTorch allows a process one capture at a time.
 _CAPTURING = threading.Lock()
 
@@ -19,7 +23,7 @@ class _HostWatch(TorchDispatchMode):
     """Notes operators that a graph cannot hold: those that read values on the host or copy from it."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.found: list[str] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -35,36 +39,43 @@ class _HostWatch(TorchDispatchMode):
         return result
 
 
-def host_operators(layout: Packed) -> list[str]:
+def host_operators(layout: Packed, forward: Step) -> list[str]:
     """What stands in the way of capture. A failed capture leaves PyTorch's allocator broken, so ask first."""
     feed = layout.blank(BUCKETS[0]).to(layout.device)
     with torch.no_grad(), _HostWatch() as watch:
-        layout.forward(feed)
+        forward(feed)
     return list(dict.fromkeys(watch.found))
 
 
-def capture(layout: Packed) -> dict[int, Callable[[Tensor], Tensor]]:
-    """`Packed.replays` for every bucket. They share their memory, so run one at a time, on the current stream."""
-    replays: dict[int, Callable[[Tensor], Tensor]] = {}
-    pool, hidden = torch.cuda.graph_pool_handle(), None
-    for tokens in reversed(BUCKETS):  # the smaller ones then fit in the blocks of the largest
+def capture(layout: Packed, forward: Step, buckets: Sequence[int]) -> dict[int, Step]:
+    """A stand-in for `forward` at each size. They share their memory, so run one at a time, on the current stream."""
+    replays: dict[int, Step] = {}
+    pool, output = torch.cuda.graph_pool_handle(), None
+    for tokens in reversed(buckets):  # the smaller ones then fit in the blocks of the largest
         feed = layout.blank(tokens).to(layout.device)
         # A first run loads and compiles kernels, which a capture may not do.
-        shape = layout.forward(feed).shape
-        hidden = torch.empty(shape, device=layout.device) if hidden is None else hidden
+        shape = forward(feed).shape
+        output = torch.empty(shape, device=layout.device) if output is None else output
         graph = torch.cuda.CUDAGraph()
-        with _CAPTURING:
-            # torch.cuda.graph() would also collect garbage and empty the allocator's cache, for every bucket.
-            graph.capture_begin(pool, capture_error_mode="thread_local")
-            try:
-                hidden[:tokens].copy_(layout.forward(feed))
-            finally:
-                graph.capture_end()
-        replays[tokens] = partial(_replay, graph, feed, hidden)
+        with _capturing(graph, pool):
+            output[: shape[0]].copy_(forward(feed))
+        replays[tokens] = partial(_replay, graph, feed, output)
     return replays
 
 
-def _replay(graph: torch.cuda.CUDAGraph, feed: Tensor, hidden: Tensor, staged: Tensor) -> Tensor:
+@contextmanager
+def _capturing(graph: torch.cuda.CUDAGraph, pool: Any) -> Iterator[None]:
+    """As torch.cuda.graph(), but without its wait for the whole device and its emptying of the allocator's cache."""
+    with _CAPTURING, ExitStack() as undo:
+        if gc.isenabled():  # freeing a dead model's graphs would break the capture
+            gc.disable()
+            undo.callback(gc.enable)
+        graph.capture_begin(pool, capture_error_mode="thread_local")
+        undo.callback(graph.capture_end)
+        yield
+
+
+def _replay(graph: torch.cuda.CUDAGraph, feed: Tensor, output: Tensor, staged: Tensor) -> Tensor:
     feed.copy_(staged, non_blocking=True)
     graph.replay()
-    return hidden
+    return output

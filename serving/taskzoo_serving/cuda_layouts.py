@@ -12,7 +12,7 @@ from torch import Tensor
 from taskzoo import Ints, Network, Rows
 from taskzoo.pretrained import position_offset
 from taskzoo_serving.cuda_attention import IMPLEMENTATION, UnfitError
-from taskzoo_serving.cuda_modules import copied, merge_products
+from taskzoo_serving.cuda_modules import copied, fuse
 
 BUCKETS = (16, 32, 64, 128, 256, 512, 768, 1024, 1536, 2048, 3072, 4096, 6144, 8192, 12288, 16384)
 """The token counts that packed batches are filled up to. The last is the size of a batch of bulk work."""
@@ -88,7 +88,9 @@ class Packed(Layout):
         self._offset = position_offset(self.backbone)
         self.replays: dict[int, Callable[[Tensor], Tensor]] = {}
         """By token count, stand-ins for `forward` that take the feed from the host."""
-        merge_products(self.backbone, lambda: self.forward(self.blank(BUCKETS[0]).to(device)))
+        self.lone_replays: dict[int, Callable[[Tensor], Tensor]] = {}
+        """The same for `forward_lone`."""
+        fuse(self.backbone, lambda: self.forward(self.blank(BUCKETS[0]).to(device)))
 
     def batches(self, rows: Rows) -> Iterator[tuple[Rows, Ints]]:
         ends = rows.starts + rows.lengths
@@ -121,10 +123,25 @@ class Packed(Layout):
         )[0]
         return hidden[0]
 
+    def forward_lone(self, feed: Tensor) -> Tensor:
+        """A feed of one row through an "item" head too, whose launches would else be half of the row's time."""
+        output: Tensor = self.head(self.forward(feed).float()[None], (feed[3:4] == 0).long())
+        return output
+
+    def run(self, rows: Rows, destination: Ints) -> list[Part]:
+        if len(rows) == 1 and (replay := self.lone_replays.get(_bucket(int(rows.lengths[0])))):
+            return [(destination, replay(self._feed(rows)))]
+        return super().run(rows, destination)
+
     def hidden(self, rows: Rows) -> Tensor:
+        count, staged = len(rows.tokens["input_ids"]), self._feed(rows)
+        if replay := self.replays.get(staged.shape[1]):
+            return replay(staged)[:count]
+        return self.forward(staged.to(self.device, non_blocking=True))[:count].float()
+
+    def _feed(self, rows: Rows) -> Tensor:
         count = len(rows.tokens["input_ids"])
-        size = next((each for each in BUCKETS if each >= count), count + -count % BUCKETS[0])
-        staged = self._staging(5, size)
+        staged = self._staging(5, _bucket(count))
         feed = staged.numpy()
         starts = rows.starts.repeat(rows.lengths)
         feed[0, :count] = rows.tokens["input_ids"]
@@ -133,9 +150,7 @@ class Packed(Layout):
         feed[3, :count] = starts
         feed[4, :count] = starts + rows.lengths.repeat(rows.lengths)
         self._fill(feed, count)
-        if size in self.replays:
-            return self.replays[size](staged)[:count]
-        return self.forward(staged.to(self.device, non_blocking=True))[:count].float()
+        return staged
 
 
 class Padded(Layout):
@@ -154,6 +169,10 @@ class Padded(Layout):
             feed["token_type_ids"] = self._upload(rows.tokens["token_type_ids"][index] * mask)
         hidden: Tensor = self.backbone(**feed, **self._no_cache)[0]
         return hidden.flatten(0, 1)[self._upload(np.flatnonzero(mask))].float()
+
+
+def _bucket(tokens: int) -> int:
+    return next((each for each in BUCKETS if each >= tokens), tokens + -tokens % BUCKETS[0])
 
 
 def _like_lengths(lengths: Ints, max_padded_tokens: int) -> Iterator[Ints]:
