@@ -212,4 +212,8 @@ def _read_only_by_choices(value: ir.Value, positions: ir.Value | None) -> bool:
 
 def _chosen(build: Builder, value: ir.Value, positions: ir.Value | None) -> ir.Value:
     assert value.shape is not None
+    for reshape in (node for node in value.consumers() if node.op_type == "Reshape"):
+        for node in reshape.outputs[0].consumers():
+            if node.op_type == "Gather" and node.inputs[1] is positions:
+                return node.outputs[0]
     return build("Gather", build("Reshape", value, np.array([-1, value.shape[-1]])), positions, axis=0)

@@ -14,6 +14,7 @@ from taskzoo_generation.prompts import Prompt
 from taskzoo_generation.sampling import MAX_NEW_TOKENS
 
 _LONG_CHARS = 1500
+_BATCH_TOKENS = 384
 
 
 class _Head(nn.Module):
@@ -34,28 +35,37 @@ class _Reference:
         self._model, self._tokenizer, self._max_length = base.model, base.tokenizer, base.max_length
 
     def observe(self, inputs: Sequence[Prompt]) -> list[Floats]:
-        found = []
-        for prompt in inputs:
-            ids = torch.tensor([self._ids(prompt)[: self._max_length]], device=self._model.device)
+        rows = [self._ids(prompt)[: self._max_length] for prompt in inputs]
+        order, found = sorted(range(len(rows)), key=lambda index: -len(rows[index])), {}
+        while order:
+            size = max(1, _BATCH_TOKENS // len(rows[order[0]]))
+            members, order = order[:size], order[size:]
+            batch = self._padded([rows[index] for index in members])
+            places = (batch["attention_mask"].cumsum(1) - 1).clamp(min=0)
             with torch.inference_mode():
-                logits = self._model(ids, use_cache=False, logits_to_keep=OBSERVED_TOKENS).logits
-            found.append(logits[0, -OBSERVED_TOKENS:].log_softmax(-1).cpu().numpy())
-        return found
+                logits = self._model(**batch, position_ids=places, use_cache=False, logits_to_keep=OBSERVED_TOKENS)[0]
+            for index, own in zip(members, logits, strict=True):
+                found[index] = own[-min(OBSERVED_TOKENS, len(rows[index])) :].log_softmax(-1).cpu().numpy()
+        return [found[index] for index in range(len(rows))]
 
     def predict(self, inputs: Sequence[Prompt], batch_size: int) -> list[str]:
         texts: list[str] = []
         for first in range(0, len(inputs), batch_size):
-            rows = [torch.tensor(self._ids(prompt)) for prompt in inputs[first : first + batch_size]]
-            ids, mask = (
-                nn.utils.rnn.pad_sequence(each, True, padding_side="left").to(self._model.device)
-                for each in (rows, [torch.ones_like(row) for row in rows])
-            )
-            most = min(self._model.generation_config.max_new_tokens or MAX_NEW_TOKENS, self._max_length - ids.shape[1])
-            pad = self._tokenizer.eos_token_id
-            if most > 0:
-                ids = self._model.generate(ids, attention_mask=mask, max_new_tokens=most, pad_token_id=pad)
-            texts += self._tokenizer.batch_decode(ids[:, mask.shape[1] :], skip_special_tokens=True)
+            batch = self._padded([self._ids(prompt) for prompt in inputs[first : first + batch_size]])
+            size = batch["input_ids"].shape[1]
+            if most := min(self._model.generation_config.max_new_tokens or MAX_NEW_TOKENS, self._max_length - size):
+                ids = self._model.generate(**batch, max_new_tokens=most, pad_token_id=self._tokenizer.eos_token_id)
+                texts += self._tokenizer.batch_decode(ids[:, size:], skip_special_tokens=True)
         return texts
+
+    def _padded(self, rows: Sequence[list[int]]) -> dict[str, Tensor]:
+        size = max(map(len, rows))
+        ids = [[0] * (size - len(row)) + row for row in rows]
+        mask = [[0] * (size - len(row)) + [1] * len(row) for row in rows]
+        return {
+            "input_ids": torch.tensor(ids, device=self._model.device),
+            "attention_mask": torch.tensor(mask, device=self._model.device),
+        }
 
     def _ids(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, str):
