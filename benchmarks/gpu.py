@@ -16,6 +16,7 @@ import tempfile
 import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
 
@@ -198,7 +199,7 @@ def medians(groups, *call):
 def report(title, figures, ratio, target):
     print(f"\n{title}")
     for name, value in figures.items():
-        verdict = f"{ratio(value):6.1f}x  target {target}x {'met' if ratio(value) >= target else 'MISSED'}"
+        verdict = f"{ratio(value):6.2f}x  target {target}x {'met' if ratio(value) >= target else 'MISSED'}"
         print(f"  {name:<50}{value:>10,.{3 if value < 100 else 0}f}  {verdict if name.startswith('taskzoo') else ''}")
 
 
@@ -230,6 +231,7 @@ def train(path, data, scratch):
     def ours(output, steps):
         taskzoo.train("embedding", file, output, base=path, device="cuda", max_steps=steps)
 
+    @redirect_stdout(sys.stderr)
     def stock(output, steps):
         firsts, seconds, scores = zip(*scored_pairs(file), strict=True)
         columns = {"first": firsts, "second": seconds, "score": [float(score) / 5 for score in scores]}
