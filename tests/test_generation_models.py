@@ -35,7 +35,7 @@ def made(tmp_path_factory):
     def make(family, precision=None):
         if precision is None:
             return tiny_decoder(folder / family, family, **FAMILIES[family])
-        return taskzoo.export(make(family), folder / f"{family}-{precision}", precision=precision).path
+        return taskzoo.export(make(family), folder / f"{family}-{precision}", precision=precision, threads=1).path
 
     return make
 
@@ -47,7 +47,7 @@ def family(request):
 
 @pytest.fixture(params=[None, "fp32"], ids=["torch", "onnx"])
 def model(made, family, request):
-    return taskzoo.load(made(family, request.param))
+    return taskzoo.load(made(family, request.param), threads=1)
 
 
 @cache
@@ -104,8 +104,14 @@ def test_run_gives_logits_at_chosen_positions(made, family, model):
 @pytest.mark.parametrize("precision", [None, "fp32"])
 def test_the_cache_survives_any_order_of_use(made, precision):
     """Forks, cuts and steps of random groups, which move sequences between slots and make the cache grow."""
-    decoder, random, held = taskzoo.load(made("llama", precision)).pipeline.engine, np.random.default_rng(0), {}
-    for turn in range(60):
+    decoder, random, held = (
+        taskzoo.load(made("llama", precision), threads=2).pipeline.engine,
+        np.random.default_rng(0),
+        {},
+    )
+    for turn in range(48):
+        if turn == 30 and precision:
+            decoder.warm_up()  # from here on, large steps are shared out among the threads
         if len(held) < 3 or turn % 3 == 0:
             held[decoder.open(320 if turn > 30 else 200)] = []
         chosen = random.permutation(list(held)).tolist()
@@ -118,7 +124,7 @@ def test_the_cache_survives_any_order_of_use(made, precision):
         elif turn % 5 == 4:
             decoder.close(chosen[-1])
             del held[chosen.pop()]
-        feeds = [Feed(x, random.integers(5, 300, random.choice([1, 1, 1, 3])).tolist(), 1) for x in chosen[:5]]
+        feeds = [Feed(x, random.integers(5, 300, random.choice([1, 1, 1, 3])).tolist(), 1) for x in chosen[:10]]
         logits = decoder.step(feeds)
         for row, feed in enumerate(feeds):
             held[feed.sequence] += feed.tokens

@@ -43,11 +43,14 @@ class Logits(Protocol):
 
 
 class HostLogits:
-    """`Logits` that are an array, (rows, vocabulary)."""
+    """`Logits` in memory: an array of (rows, vocabulary), or a list of such rows."""
 
-    def __init__(self, values: Floats) -> None:
+    def __init__(self, values: Floats | Sequence[Floats]) -> None:
         self._values = values
-        self.width: int = values.shape[1]
+
+    @property
+    def width(self) -> int:
+        return len(self._values[0])
 
     def top(self, row: int, count: int) -> tuple[Ints, Floats]:
         values = self._values[row]

@@ -54,11 +54,11 @@ class KvCache:
         del self.lengths[sequence], self._capacities[sequence]
         self._release(self.slots.pop(sequence))
 
-    def gather(self, sequences: Sequence[int]) -> int:
-        """Move sequences into adjacent slots, in any order, and return the first. They stay there from then on."""
+    def gather(self, sequences: Sequence[int]) -> None:
+        """Move sequences into adjacent slots, in any order. They stay there from then on."""
         slots, size = [self.slots[each] for each in sequences], len(sequences)
         if max(slots) - min(slots) < size:
-            return min(slots)
+            return
         members = set(sequences)
 
         def moved_tokens(first: int) -> int:
@@ -76,7 +76,6 @@ class KvCache:
             if (other := self._owners[slot]) is not None:
                 self._move(other, self._owners.index(None))
             self._move(sequence, slot)
-        return first
 
     def _move(self, sequence: int, slot: int) -> None:
         old = self.slots[sequence]

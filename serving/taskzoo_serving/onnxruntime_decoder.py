@@ -1,6 +1,8 @@
 """Continues sequences with a bundle's graph, on ONNX Runtime's CPU provider."""
 
+import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
 import numpy as np
@@ -12,20 +14,40 @@ from taskzoo_serving.onnxruntime_engine import StoredGraph
 
 _PAST, _PRESENT = "past.", "present."
 _MAX_CALLS = 64
+_MIN_ROWS_APART = 3
+"""From this many sequences a thread, a step is faster if each thread takes its own through the whole graph."""
+_MAX_BYTES_APART = 600 << 20
+"""That needs a second copy of the weights. A larger model's products also leave less time between them to win."""
+_SECONDS_BEFORE_APART = 1.0
+"""The copy takes about half as long as this to make, so a short job goes without it."""
 
 
 class OnnxRuntimeDecoder(Decoder):
-    """Feeds of one token share a run of the graph. Attention takes longer ones a sequence at a time."""
+    """Feeds of one token share a run of the graph. Attention takes longer ones a sequence at a time.
+
+    One run has all the threads, which meet at every product and idle between them. With enough work, each thread
+    makes its own runs instead.
+    """
 
     def __init__(self, request: EngineRequest) -> None:
         super().__init__()
-        self._graph = StoredGraph(request)
+        self._graph, self._threads = StoredGraph(request), request.threads
         with huge_pages():
-            self._session = self._graph.session(request.threads)
-        inputs = self._session.get_inputs()
+            self._together = self._graph.session(self._threads)
+        self._apart: Any = None
+        self._may_part = self._threads > 1 and self._graph.size_bytes <= _MAX_BYTES_APART
+        self._partable_s = 0.0
+        self._workers = ThreadPoolExecutor(max(1, self._threads - 1), "taskzoo-decoder")
+        inputs = self._together.get_inputs()
         self._cache = KvCache([(each.shape[1], each.shape[3]) for each in inputs if each.name.startswith(_PAST)])
-        self._calls: dict[tuple[int, int, int, int], _Call] = {}
+        self._calls: dict[tuple[Any, int, int, int, int], _Call] = {}
         self._bound = self._cache.arrays
+
+    def warm_up(self) -> None:
+        """Make now what a busy step would wait for."""
+        if self._may_part and self._apart is None:
+            with huge_pages():
+                self._apart = self._graph.session(1)
 
     def open(self, capacity: int) -> int:
         return self._cache.open(capacity)
@@ -40,50 +62,65 @@ class OnnxRuntimeDecoder(Decoder):
         self._cache.close(sequence)
 
     def step(self, feeds: Sequence[Feed]) -> Logits:
-        single = [feed for feed in feeds if len(feed.tokens) == 1]
-        parts: dict[int, Floats] = {}
-        for group in ([single] if single else []) + [[feed] for feed in feeds if len(feed.tokens) > 1]:
-            # The graph gives at least one row for each sequence.
-            wanted = max(1, group[0].logits)
-            logits = self._run(group, wanted)
-            if len(group) == len(feeds) and all(feed.logits for feed in feeds):
-                return HostLogits(logits)
-            parts |= {feed.sequence: logits[n * wanted :][: feed.logits] for n, feed in enumerate(group)}
-        return HostLogits(np.concatenate([parts[feed.sequence] for feed in feeds]))
-
-    def _run(self, feeds: Sequence[Feed], wanted: int) -> Floats:
-        """The last `wanted` rows of logits for each of some feeds of equal length."""
-        cache, size = self._cache, len(feeds[0].tokens)
-        first = cache.gather([feed.sequence for feed in feeds])
+        cache, threads = self._cache, self._threads
         if self._bound is not cache.arrays or len(self._calls) > _MAX_CALLS:
             self._bound, self._calls = cache.arrays, {}
-        key = (first, len(feeds), size, wanted)
-        if (call := self._calls.get(key)) is None:
-            call = self._calls[key] = _Call(self._session, cache.arrays, *key)
-        longest = 0
-        for index, feed in enumerate(feeds):
-            row, held = cache.slots[feed.sequence] - first, cache.lengths[feed.sequence]
-            call.input_ids[row] = feed.tokens
-            call.position_ids[row] = range(held, held + size)
-            call.last_places[row] = held + size - 1
-            call.positions[index * wanted : (index + 1) * wanted] = range((row + 1) * size - wanted, (row + 1) * size)
-            longest = max(longest, held + size)
-        call.longest[()] = longest
-        logits = call.run()
-        for feed in feeds:
-            cache.lengths[feed.sequence] += size
-        return logits
+        if self._partable_s > _SECONDS_BEFORE_APART:
+            self.warm_up()
+        rows: dict[int, Floats] = {}
+        if short := [feed for feed in feeds if len(feed.tokens) == 1]:
+            cache.gather([feed.sequence for feed in short])
+            short.sort(key=lambda feed: cache.slots[feed.sequence])
+            partable = len(short) >= _MIN_ROWS_APART * threads
+            parts = threads if partable and self._apart else 1
+            groups = [short[len(short) * part // parts : len(short) * (part + 1) // parts] for part in range(parts)]
+            self._run(groups, partable, rows)
+        if long := sorted((feed for feed in feeds if len(feed.tokens) > 1), key=lambda feed: -len(feed.tokens)):
+            sizes = [len(feed.tokens) for feed in long]
+            self._run([[feed] for feed in long], sum(sizes[::threads]) * threads <= 1.2 * sum(sizes), rows)
+        return HostLogits([row for feed in feeds for row in rows[feed.sequence][: feed.logits]])
+
+    def _run(self, groups: Sequence[Sequence[Feed]], partable: bool, rows: dict[int, Floats]) -> None:
+        """Each group is feeds of equal length, in adjacent slots and in their order."""
+
+        def run_all(calls: Sequence[tuple[_Call, Sequence[Feed]]]) -> None:
+            for call, group in calls:
+                rows.update(zip((feed.sequence for feed in group), call.run(group, self._cache.lengths), strict=True))
+
+        session = self._apart if partable and self._apart else self._together
+        calls = [(self._call(session, group), group) for group in groups]
+        if session is self._together:
+            start = time.perf_counter()
+            run_all(calls)
+            self._partable_s += partable * (time.perf_counter() - start)
+            return
+        others = [self._workers.submit(run_all, calls[part :: self._threads]) for part in range(1, self._threads)]
+        try:
+            run_all(calls[:: self._threads])
+        finally:
+            wait(others)  # they write to the cache
+        for each in others:
+            each.result()
+
+    def _call(self, session: Any, group: Sequence[Feed]) -> "_Call":
+        # The graph gives at least one row of logits for each sequence.
+        sequence, tokens, wanted = group[0]
+        key = (session, self._cache.slots[sequence], len(group), len(tokens), max(1, wanted))
+        if key not in self._calls:
+            self._calls[key] = _Call(self._cache.arrays, *key)
+        return self._calls[key]
 
 
 class _Call:
     """The graph bound to some slots of the cache and to inputs of one shape, which each step overwrites."""
 
-    def __init__(self, session: Any, arrays: Sequence[Floats], first: int, items: int, size: int, wanted: int) -> None:
+    def __init__(self, arrays: Sequence[Floats], session: Any, first: int, items: int, size: int, wanted: int) -> None:
+        self._places = np.arange(size)
         self.input_ids, self.position_ids = np.zeros((2, items, size), np.int64)
         self.last_places, self.longest = np.zeros(items, np.int32), np.zeros((), np.int32)
-        self.positions = np.zeros(items * wanted, np.int64)
+        self.positions = np.arange(items * size, dtype=np.int64).reshape(items, size)[:, -wanted:].flatten()
         self._session, self._binding = session, session.io_binding()
-        self._shape = (items * wanted, session.get_outputs()[0].shape[1])
+        self._shape = (items, wanted, session.get_outputs()[0].shape[1])
         for name in (each.name for each in session.get_inputs()):
             number = name.removeprefix(_PAST)
             array = getattr(self, name) if number == name else arrays[int(number)][first : first + items]
@@ -92,8 +129,16 @@ class _Call:
             if number != name:  # given one buffer for both, attention only appends to it
                 self._binding.bind_output(_PRESENT + number, *where)
 
-    def run(self) -> Floats:
+    def run(self, feeds: Sequence[Feed], lengths: dict[int, int]) -> Floats:
+        """(items, wanted, vocabulary). `lengths` are brought up to date."""
+        longest = 0
+        for row, (sequence, tokens, _) in enumerate(feeds):
+            self.input_ids[row], self.position_ids[row] = tokens, self._places + lengths[sequence]
+            lengths[sequence] += len(tokens)
+            self.last_places[row], longest = lengths[sequence] - 1, max(longest, lengths[sequence])
+        self.longest[()] = longest
         logits = np.empty(self._shape, np.float32)
-        self._binding.bind_output("output", "cpu", 0, np.float32, self._shape, logits.ctypes.data)
+        flat = (len(self.positions), self._shape[2])
+        self._binding.bind_output("output", "cpu", 0, np.float32, flat, logits.ctypes.data)
         self._session.run_with_iobinding(self._binding)
         return logits

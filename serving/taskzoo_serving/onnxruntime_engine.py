@@ -44,6 +44,7 @@ class StoredGraph:
         self._graph = (self._folder / GRAPH).read_bytes()
         with (self._folder / WEIGHTS).open("rb") as file:
             self._weights = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        self.size_bytes = len(self._weights)
 
     def session(self, threads: int) -> Any:
         options = ort.SessionOptions()
