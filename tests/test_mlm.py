@@ -60,7 +60,7 @@ def test_long_text_is_read_round_its_masks_only():
     (masks,) = model.predict(["x " * 600 + "Y [MASK] " + "x " * 600 + "Z [MASK]"], top_k=1)
     assert [mask[0].token for mask in masks] == ["Y", "Z"]
     middle, _ = model.pipeline.engine.rows
-    assert 15 < middle.index("[MASK]") < 49
+    assert 7 < middle.index("[MASK]") < 56
 
 
 def test_many_masks_keep_their_order():

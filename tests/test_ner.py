@@ -56,6 +56,10 @@ def test_offsets_count_code_points_and_hold_no_space():
     assert found(model, "🙂  zoë saw zoë in malmö") == [("zoë", "PER", 3), ("zoë", "PER", 11), ("malmö", "LOC", 18)]
 
 
+def test_emoji_is_no_part_of_the_name_beside_it():
+    assert found(tagger({"[UNK]": "I-PER", "Z": "I-PER"}), "🙂  Zoe 🎉 came") == [("Zoe", "PER", 3)]
+
+
 def test_scripts_without_spaces():
     model = tagger({"å": "B-LOC", "ä": "I-LOC"}, "roberta")  # the first bytes of 北 and 京
     assert found(model, "我爱北京。") == [("北京", "LOC", 2)]

@@ -11,12 +11,10 @@ from numpy.typing import NDArray
 from taskzoo.rows import Ints, Rows
 from taskzoo.text import TextEncoder, windows
 
-MAX_OVERLAP = 128
-
 
 def overlap_of(size: int) -> int:
-    """The tokens that neighbouring windows of `size` text tokens share."""
-    return min(MAX_OVERLAP, size // 2)
+    """The tokens that neighbouring windows of `size` text tokens share. SQuAD's windows of 384 have 128 by custom."""
+    return 128 if size >= 320 else size // 4
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from taskzoo_ner.predict import Input, text_of
 from taskzoo_ner.tags import is_outside, mostly_prefixed
 
 AUTO_CLASS = "AutoModelForTokenClassification"
-USUAL_LENGTH = 512
-"""Longer windows cost more for each token, and few taggers were trained on them."""
+USUAL_LENGTH = 128
+"""Most taggers learn from single sentences, and miss entities in longer windows."""
 
 
 class _Reference(Stock):

@@ -1,5 +1,6 @@
 """Text to entities."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 Input = str | list[str]
 """A text, or its words. Offsets then count in the words joined by spaces."""
 
+_EMOJI = re.compile("[\u2600-\u27bf\U0001f000-\U0001faff]")
 _COLOURS = ("cyan", "green", "magenta", "yellow", "blue", "red")
 
 
@@ -107,7 +109,12 @@ class NerPipeline(Pipeline):
         text, starts, ends = text_of(reading["input"]), words.starts.tolist(), words.ends.tolist()
         probabilities = softmax(np.asarray(reading["logits"])[words.first_tokens])
         scores = probabilities.max(1).tolist()
-        return [
-            Entity(text[starts[a] : ends[b]], label, starts[a], ends[b], sum(scores[a : b + 1]) / (b + 1 - a))
-            for label, a, b in chunks(self._parts[tag] for tag in probabilities.argmax(1).tolist())
-        ]
+        entities = []
+        for label, a, b in chunks(self._parts[tag] for tag in probabilities.argmax(1).tolist()):
+            # To most models an emoji is the unknown token, which beside a name reads as a part of it.
+            if isinstance(reading["input"], str):
+                kept = [word for word in range(a, b + 1) if not _EMOJI.match(text, starts[word])] or [a, b]
+                a, b = kept[0], kept[-1]
+            score = sum(scores[a : b + 1]) / (b + 1 - a)
+            entities.append(Entity(text[starts[a] : ends[b]], label, starts[a], ends[b], score))
+        return entities
