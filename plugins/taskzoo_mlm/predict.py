@@ -82,9 +82,10 @@ class MlmPipeline(Pipeline):
         for index, logits in self._mask_logits(inputs):
             text = inputs[index]
             start, end = masks[index][len(results[index])]
-            weights = np.exp(logits - logits.max())
             ids = target_ids[text[start - 1 : start].isspace()] if targets else self._likeliest(logits, count)
             ids = ids[np.argsort(-logits[ids], kind="stable")[:count]]
+            logits -= logits.max()
+            weights = np.exp(logits, out=logits)
             scores = (weights[ids] / weights.sum()).tolist()
             results[index].append(
                 [self._candidate(text, start, end, *each) for each in zip(ids.tolist(), scores, strict=True)]
@@ -166,8 +167,11 @@ class MlmPipeline(Pipeline):
         """The ids of at least the `count` likeliest ordinary tokens, if there are as many."""
         logits = logits[: self._vocabulary_size]
         wanted = min(count + len(self._special_ids), len(logits))
-        ids = np.argpartition(logits, -wanted)[-wanted:]
-        return np.sort(ids[(ids[:, None] != self._special_ids).all(1)])
+        # At least `wanted` logits reach the lowest of that many groups' maxima. This beats a partition of them all.
+        groups = min(max(wanted, 256), len(logits))
+        maxima = logits[: len(logits) // groups * groups].reshape(-1, groups).max(0)
+        ids = np.flatnonzero(logits >= np.partition(maxima, -wanted)[-wanted])
+        return np.asarray(ids[(ids[:, None] != self._special_ids).all(1)], np.int64)
 
     def _target_ids(self, targets: Sequence[str], after_space: bool) -> Ints:
         """Byte-level vocabularies have one token for a word after a space, and another for it elsewhere."""
