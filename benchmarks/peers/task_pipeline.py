@@ -20,7 +20,9 @@ def convert(config, folder):
     from optimum import onnxruntime as optimum
 
     model = getattr(optimum, _OPTIMUM_CLASSES[config["task"]]).from_pretrained(config["model"], export=True)
-    recipe = getattr(optimum.AutoQuantizationConfig, config["recipe"])(is_static=False, per_channel=True)
+    recipe = getattr(optimum.AutoQuantizationConfig, config["recipe"])(
+        is_static=False, **config.get("recipe_options", {})
+    )
     with tempfile.TemporaryDirectory() as exported:
         model.save_pretrained(exported)
         optimum.ORTQuantizer.from_pretrained(exported).quantize(recipe, folder)

@@ -38,10 +38,15 @@ def cases(data, scale):
         ]
         config = {"task": task, "keywords": keywords}
         pipeline = Peer("pipeline", "task_pipeline", "optimum", config, BATCH_SIZES)
-        # The recipe meant for AVX-512 has signed weights, which are faster on AVX2 as well.
+        # The recipe meant for AVX-512 has signed weights, which are faster on AVX2 as well. Without VNNI their sums
+        # saturate and the answers are nonsense, unless the weights have 7 bits.
+        recipes = {
+            "optimum-int8": {"recipe": "avx2"},
+            "optimum-int8-signed": {"recipe": "avx512", "recipe_options": {"reduce_range": True}},
+        }
         optimum = [
-            Peer(peer, "task_pipeline", "optimum", {**config, "recipe": recipe}, BATCH_SIZES, converts=True)
-            for peer, recipe in (("optimum-int8", "avx2"), ("optimum-int8-signed", "avx512"))
+            Peer(peer, "task_pipeline", "optimum", config | recipe, BATCH_SIZES, converts=True)
+            for peer, recipe in recipes.items()
         ]
         settings = {**BATCH_SIZES, "parallel": ("inter", "intra")}
         config = {"task": task, "max_length": 384 if task == "question-answering" else 512}
