@@ -1,9 +1,12 @@
 """The scheduler and the generation pipeline, on a decoder whose every step is known."""
 
 import gc
+import mmap
+import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,6 +21,7 @@ from taskzoo_generation.data import read_examples, read_samples
 from taskzoo_generation.pieces import Detokenizer
 from taskzoo_generation.prompts import Pair, Target
 from taskzoo_generation.sampling import GenerationOptions, Sampler
+from taskzoo_serving.kv_cache import KvCache
 
 TEMPLATE = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}{{ eos_token }}\n\n{% endfor %}"
 TEMPLATE += "{{ 'a:' if add_generation_prompt }}"
@@ -304,3 +308,26 @@ def test_prompts_without_answers_serve_the_gate_but_not_training(tmp_path, recor
     assert not read_samples(data).labelled
     with pytest.raises(DataError, match="line 1 has a prompt and no answer"):
         read_examples(data)
+
+
+def test_the_gate_watches_single_steps_through_the_cache():
+    model, decoder = reciting("abcdefghijklmnopqrstuvwxyz")
+    (seen,) = model.observe(["abcdefghijklmnopqrst"])
+    assert decoder.steps == [[9]] + [[1]] * 11
+    assert TOKENIZER.decode(seen.argmax(1).tolist()) == "jklmnopqrstu"
+    assert not model.pipeline.agreement([seen], [np.roll(seen, 1, 0)])[0].passed
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_cache_takes_memory_for_tokens_held_and_gives_it_back():
+    def megabytes():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE / 2**20
+
+    gc.collect()
+    cache, before = KvCache([(4, 64)] * 32), megabytes()
+    sequence = cache.open(8192)  # 256 MB if it were full
+    for array in cache.arrays:
+        array[cache.slots[sequence], :, :512] = 1
+    assert 12 < megabytes() - before < 24
+    cache.close(sequence)
+    assert megabytes() - before < 4

@@ -56,7 +56,7 @@ class HostLogits:
         values = self._values[row]
         # Both count NaN as the largest value, so checking the chosen ones checks the row.
         if count == 1:
-            ids = values.argmax(keepdims=True)
+            ids = values.argmax(0, keepdims=True)
         else:
             ids = np.flatnonzero(~(values < np.partition(values, -min(count, self.width))[-min(count, self.width)]))
         return ids, _finite(values[ids])

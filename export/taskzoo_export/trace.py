@@ -68,7 +68,8 @@ class _Placed(Forward):
 
 def _causal_attention(*arguments: Any, sliding_window: int | None = None, **keywords: Any) -> tuple[Tensor, None]:
     """Like flash attention, this gets no mask from transformers, but the size of a sliding window."""
-    return _attention(*arguments, **keywords | {"more": {WINDOW: sliding_window or 0}})
+    keywords["more"] = {WINDOW: sliding_window or 0}
+    return _attention(*arguments, **keywords)
 
 
 def _attention(

@@ -9,16 +9,20 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import DynamicCache
 
-from taskzoo import Decoder, Feed, HostLogits, Logits, Network
+from taskzoo import Decoder, Feed, Floats, HostLogits, Logits, Network
+from taskzoo_serving.torch_tables import check_index
 
 
 class TorchDecoder(Decoder):
     """Eager fp32. Feeds of equal length share a batch, whose caches are padded on the left for that one step."""
 
+    mode = "fp32"
+
     def __init__(self, network: Network, device: str) -> None:
         super().__init__()
         self._backbone, self._head = network.backbone.to(device).eval(), network.head.to(device).eval()
         self._device = device
+        self._vocabulary: int = network.backbone.get_input_embeddings().weight.shape[0]
         # transformers 5 renamed this argument.
         known = inspect.signature(self._backbone.forward).parameters
         self._cache_argument = "cache" if "cache" in known else "past_key_values"
@@ -43,6 +47,11 @@ class TorchDecoder(Decoder):
         del self._caches[sequence]
 
     def step(self, feeds: Sequence[Feed]) -> Logits:
+        return HostLogits(self.logits(feeds))
+
+    def logits(self, feeds: Sequence[Feed]) -> Floats:
+        """`step`, as (rows, vocabulary)."""
+        check_index("input_ids", max(max(feed.tokens) for feed in feeds), self._vocabulary)
         groups: dict[tuple[int, bool], list[Feed]] = {}
         for feed in feeds:
             groups.setdefault((len(feed.tokens), not self._caches[feed.sequence]), []).append(feed)
@@ -52,7 +61,8 @@ class TorchDecoder(Decoder):
                 for group in groups.values()
                 for feed, states in zip(group, self._extend(group), strict=True)
             }
-            return HostLogits(self._head(torch.cat([hidden[feed.sequence] for feed in feeds])).cpu().numpy())
+            logits: Tensor = self._head(torch.cat([hidden[feed.sequence] for feed in feeds]))
+        return logits.cpu().numpy()
 
     def _extend(self, feeds: Sequence[Feed]) -> Tensor:
         """(feeds, tokens, width)"""
