@@ -17,11 +17,12 @@ from taskzoo.errors import (
     TaskzooError,
     needs_extra,
 )
-from taskzoo.evaluating import evaluate, verify
+from taskzoo.evaluating import evaluate
 from taskzoo.exporting import export
 from taskzoo.hooks import hookimpl
 from taskzoo.model import Model, length_limit, load
 from taskzoo.options import option
+from taskzoo.probes import verify
 from taskzoo.rows import Axis, Batch, Floats, Ints, Rows, assemble, equal_length_batches
 from taskzoo.samples import calibration_texts, gate_texts
 from taskzoo.scheduler import Job, Scheduler

@@ -40,6 +40,15 @@ class Manifest:
 
 
 @dataclass(frozen=True)
+class Probes:
+    inputs: list[Any]
+    observations: list[Any]
+    """What the inputs gave at export."""
+    tolerance: float
+    """How far another machine's numbers may be from those."""
+
+
+@dataclass(frozen=True)
 class Bundle:
     path: Path
     manifest: Manifest
@@ -67,10 +76,8 @@ class Bundle:
     def size_bytes(self) -> int:
         return sum((self.path / name).stat().st_size for name in self.manifest.files if name != CARD)
 
-    def probes(self) -> tuple[list[Any], list[Any]]:
-        """The recorded inputs, and the observations that they gave at export."""
-        probes = json.loads((self.path / PROBES).read_bytes())
-        return probes["inputs"], probes["observations"]
+    def probes(self) -> Probes:
+        return Probes(**json.loads((self.path / PROBES).read_bytes()))
 
 
 def is_bundle(path: Path) -> bool:

@@ -1,13 +1,10 @@
-"""The evaluate and verify workflows."""
+"""The evaluate workflow."""
 
 import os
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 
-from taskzoo.agreement import Measure, to_rounding
-from taskzoo.bundle import Bundle
 from taskzoo.data import Data
 from taskzoo.errors import DataError
 from taskzoo.model import Model, ModelName, load
@@ -34,15 +31,3 @@ def evaluate(
     if not np.isfinite(scores.value):
         raise DataError(f"{scores.main} is not defined on {', '.join(data.sources)}. Use more, and more varied, data.")
     return scores
-
-
-def verify(bundle: ModelName, *, device: str = "cpu", threads: int | None = None) -> list[Measure]:
-    """Check a bundle's files, and compare its answers here with those recorded at export."""
-    opened = Bundle.open(Path(bundle).expanduser())
-    model = load(opened, device=device, threads=threads)
-    inputs, recorded = opened.probes()
-    actual = [model.pipeline.condense(each) for each in model.observe(inputs)]
-    if opened.manifest.precision == "fp32":
-        return [to_rounding(recorded, actual)]
-    # Another CPU rounds differently, and quantisation enlarges that, so the task's own limits apply.
-    return model.pipeline.agreement(recorded, actual)

@@ -5,33 +5,31 @@ import logging
 import math
 import os
 import random
-from collections.abc import Sequence
 from dataclasses import asdict, replace
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
 from taskzoo import bundle as bundles
-from taskzoo.agreement import plain
 from taskzoo.bundle import Bundle, Manifest
 from taskzoo.cpu import thread_count
 from taskzoo.data import Data
 from taskzoo.engine import PRECISIONS, Target, TargetRequest
 from taskzoo.errors import InputError, ModelError
 from taskzoo.evaluating import DataName
-from taskzoo.gate import Gate, Verdict
+from taskzoo.gate import Gate
 from taskzoo.host import Plugin
 from taskzoo.model import ModelName, find
+from taskzoo.probes import record_probes
 from taskzoo.publish import publish, staging
 from taskzoo.search import Search, Trial
 from taskzoo.source import Source
-from taskzoo.task import Export, ExportRequest, Pipeline
+from taskzoo.task import Export, ExportRequest
 
 log = logging.getLogger("taskzoo")
 
 OWN_GATE_SAMPLES = 300
 OWN_CALIBRATION_SAMPLES = 64
-PROBE_COUNT = 12
 _LIBRARIES = ("taskzoo", "torch", "transformers", "tokenizers", "onnxruntime")
 
 
@@ -83,6 +81,8 @@ def export(
             )
         )
         trials, best = search.run(writer, gate, precision)
+        # The plugin's own samples: a user's data stays out of the bundle.
+        probes = record_probes(source_model.pipeline, described.samples, gate.expected, best.verdict.observations)
 
         manifest = Manifest(
             format_version=bundles.FORMAT_VERSION,
@@ -104,9 +104,7 @@ def export(
             files={},
         )
         (best.folder / bundles.TOKENIZER).write_text(described.tokenizer_json, "utf-8")
-        (best.folder / bundles.PROBES).write_text(
-            json.dumps(_probes(described.samples, best.verdict, source_model.pipeline)), "utf-8"
-        )
+        (best.folder / bundles.PROBES).write_text(json.dumps(probes), "utf-8")
         (best.folder / bundles.CARD).write_text(bundles.model_card(manifest), "utf-8")
         manifest = replace(
             manifest, files={path.name: bundles.file_hash(path) for path in sorted(best.folder.iterdir())}
@@ -126,16 +124,6 @@ def _own_samples(plugin: Plugin, data: DataName | None) -> tuple[list[Any], list
     # Labelled data is scored whole, so none of it may calibrate.
     held = 0 if found.labelled else min(OWN_CALIBRATION_SAMPLES, len(inputs) // 4)
     return inputs[:held], inputs[held : held + OWN_GATE_SAMPLES], Data.of(data) if found.labelled else None
-
-
-def _probes(samples: Sequence[Any], verdict: Verdict, pipeline: Pipeline) -> dict[str, Any]:
-    """Samples from the shortest to the longest. They are the plugin's own: a user's data stays out of the bundle."""
-    by_size = sorted(range(len(samples)), key=lambda index: len(repr(samples[index])))
-    chosen = sorted({by_size[round(step * (len(by_size) - 1) / (PROBE_COUNT - 1))] for step in range(PROBE_COUNT)})
-    return {
-        "inputs": [plain(samples[index]) for index in chosen],
-        "observations": [plain(pipeline.condense(verdict.observations[index])) for index in chosen],
-    }
 
 
 def _report(described: Export, gate: Gate, trials: list[Trial], best: Trial) -> dict[str, Any]:

@@ -49,7 +49,7 @@ def compare(
     if len(tasks := sorted({each.manifest.task for each in bundles.values()})) > 1:
         raise InputError(f"These bundles are for different tasks ({', '.join(tasks)}). Bench one task at a time.")
     samples = find(first).plugin.task.samples(data) if data else None
-    probes = first.probes()[0]
+    probes = first.probes().inputs
     limits = {each.manifest.max_length for each in bundles.values()}
     notes = [_UNEVEN] if len(limits) > 1 else []
     # One short input, so that start-up is the loading and not the work.
@@ -93,7 +93,8 @@ def compare(
             if reference:
                 measures = entrant.call("agreement", checked, expected)
             else:
-                measures = entrant.call("agreement_with_probes", *bundle.probes())
+                recorded = bundle.probes()
+                measures = entrant.call("agreement_with_probes", recorded.inputs, recorded.observations)
             row["precision"] = bundle.manifest.precision
             row["agreement"] = [{**asdict(each), "passed": each.passed} for each in measures]
             row["speedup"] = row["per_s"] / rows[-1]["per_s"] if reference else None

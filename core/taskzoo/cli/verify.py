@@ -13,9 +13,9 @@ from taskzoo.errors import GateError
 @common.json_flag
 def verify(bundle: str, device: str, threads: int | None, as_json: bool) -> None:
     """Check that a bundle is whole and gives its recorded answers on this machine."""
-    from taskzoo import evaluating
+    from taskzoo import probes
 
-    measures = evaluating.verify(bundle, device=device, threads=threads)
+    measures = probes.verify(bundle, device=device, threads=threads)
     failures = [str(each) for each in measures if not each.passed]
     if as_json:
         common.show_json({"passed": not failures, "measures": measures})
