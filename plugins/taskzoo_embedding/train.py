@@ -18,6 +18,7 @@ def train_on_pairs(request: TrainRequest) -> float:
     if np.abs(scores).max() > 1:
         scores = (scores - scores.min()) / np.ptp(scores)
     model = open_checkpoint(request.base, request.max_length)
+    model.model_card_data.generate_widget_examples = False
     arguments = training_arguments(request)
     if prompt := model.prompts.get(model.default_prompt_name):
         arguments["prompts"] = prompt
