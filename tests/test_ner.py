@@ -218,3 +218,15 @@ def test_real_model():
     assert found(model, "Zorvanek flew to Quillbrook.") == [("Zorvanek", "PER", 0), ("Quillbrook", "LOC", 17)]
     assert found(model, "🙂  Zoë met Zoë in Malmö") == [("Zoë", "PER", 3), ("Zoë", "PER", 11), ("Malmö", "LOC", 18)]
     assert found(model, "It rained. " * 300 + "Ola left Oslo.") == [("Ola", "PER", 3300), ("Oslo", "LOC", 3309)]
+
+
+@pytest.mark.parametrize(
+    ("count", "flips", "passed"), [(600, 0, True), (600, 2, True), (600, 9, False), (6000, 90, True)]
+)
+def test_a_narrow_pass_on_few_entities_does_not_count(count, flips, passed):
+    """The last two cases have the same F1, 0.985."""
+    model = tagger({"Z": "B-PER"})
+    (same,), (other,) = model.observe(["Z"]), tagger({"Z": "B-LOC"}).observe(["Z"])
+    f1, bound = model.pipeline.agreement([same] * count, [other] * flips + [same] * (count - flips))
+    assert f1.value == pytest.approx(1 - flips / count)
+    assert (f1.passed, bound.passed) == (True, passed)

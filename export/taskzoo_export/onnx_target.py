@@ -20,7 +20,7 @@ with needs_extra("export", "Exporting"):
 
 log = logging.getLogger("taskzoo")
 
-MAX_INT8_CANDIDATES = 7
+MAX_INT8_CANDIDATES = 9
 
 
 class OnnxTarget:

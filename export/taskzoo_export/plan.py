@@ -25,6 +25,8 @@ _FLOAT_COST = 1.5
 """What an fp32 multiply-add costs beyond an int8 one: 1 on AVX2, 3 with VNNI."""
 _FREE_SHARE = 0.006
 """The share of the time spent on accuracy even if the gate would pass without it."""
+_NEXT_NOISE = 0.6
+"""A step this size can often be had without any product in fp32, for about a twentieth of the time."""
 _SMALLEST = 1 << 12
 """Products with fewer weights stay in fp32: they cost nothing, and are usually a model's last."""
 
@@ -80,7 +82,7 @@ def choices(product: Product, statistics: Sequence[Statistics]) -> list[Choice]:
 
 
 def ladder(options: Sequence[Sequence[Choice]], base_cost: float) -> Iterator[list[Choice]]:
-    """Plans from the fastest on, each with about half the noise of the one before."""
+    """Plans from the fastest on, each with `_NEXT_NOISE` of the noise of the one before."""
     plan = [min(each, key=lambda choice: (choice.cost, choice.noise)) for each in options]
     free_cost = sum(choice.cost for choice in plan) + _FREE_SHARE * base_cost
     allowed_noise = math.inf
@@ -98,7 +100,7 @@ def ladder(options: Sequence[Sequence[Choice]], base_cost: float) -> Iterator[li
         noise, cost = sum(each.noise for each in plan), sum(each.cost for each in plan)
         if noise <= allowed_noise and cost + choice.cost - plan[index].cost > free_cost:
             yield list(plan)
-            allowed_noise, free_cost = noise / 2, cost
+            allowed_noise, free_cost = noise * _NEXT_NOISE, cost
         plan[index] = choice
 
 

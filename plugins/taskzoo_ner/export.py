@@ -1,6 +1,7 @@
 """A token classifier, described for export."""
 
 from collections.abc import Sequence
+from importlib.resources import files
 from typing import Any
 
 from taskzoo import Export, ExportRequest, calibration_texts
@@ -31,6 +32,11 @@ class _Reference(Stock):
         return self.pipeline(texts, batch_size=batch_size, aggregation_strategy="first", stride=stride)
 
 
+def _informal_texts() -> list[str]:
+    """Model-written mail, reviews and chat. A tagger is least sure of these, so an export changes them first."""
+    return files(__package__).joinpath("informal.txt").read_text("utf-8").splitlines()
+
+
 def describe(request: ExportRequest) -> Export:
     base = open_pretrained(request.source, AUTO_CLASS, request.max_length, usual_length=USUAL_LENGTH)
     labels = labels_of(base.model)
@@ -42,6 +48,6 @@ def describe(request: ExportRequest) -> Export:
         max_length=base.max_length,
         reference=_Reference(base),
         calibration=calibration_texts(),
-        samples=fewer_gate_texts(),
+        samples=[*fewer_gate_texts(), *_informal_texts()],
         settings={"labels": labels, "plain": plain},
     )

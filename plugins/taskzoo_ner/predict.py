@@ -21,6 +21,7 @@ Input = str | list[str]
 """A text, or its words. Offsets then count in the words joined by spaces."""
 
 _EMOJI = re.compile("[\u2600-\u27bf\U0001f000-\U0001faff]")
+MIN_F1 = 0.98
 _COLOURS = ("cyan", "green", "magenta", "yellow", "blue", "red")
 
 
@@ -70,7 +71,13 @@ class NerPipeline(Pipeline):
             {(index, x.label, x.start, x.end) for index, each in enumerate(side) for x in self._entities(each)}
             for side in (expected, actual)
         )
-        return [Measure("entity F1", precision_recall_f1(len(a & b), len(b), len(a))[2] if a or b else 1.0, 0.98)]
+        f1 = precision_recall_f1(len(a & b), len(b), len(a))[2] if a or b else 1.0
+        # A few flips decide F1, so a narrow pass is luck. Their count is about Poisson, and each spoils two entities.
+        error = 2 * (len(a ^ b) / 2) ** 0.5 / max(1, len(a) + len(b))
+        return [
+            Measure("entity F1", f1, MIN_F1),
+            Measure("entity F1 less three standard errors", f1 - 3 * error, MIN_F1),
+        ]
 
     def render(self, inputs: Sequence[Input], results: Sequence[Sequence[Entity]]) -> "RenderableType":
         from rich.console import Group
