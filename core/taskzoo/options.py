@@ -60,7 +60,7 @@ class Option:
             problem = wanted
         elif self.choices and value not in self.choices:
             problem = "one of " + ", ".join(self.choices)
-        elif self.kind is float and not math.isfinite(self.kind(value)):
+        elif accepted is Real and not math.isfinite(self.kind(value)):
             problem = "a finite number"
         elif self.minimum is not None and self.kind(value) < self.minimum:
             problem = f"at least {self.minimum:g}"

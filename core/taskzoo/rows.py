@@ -55,7 +55,7 @@ class Rows:
     @property
     def places(self) -> Ints:
         """(total tokens,): each token's place in its own row."""
-        return np.arange(self.lengths.sum()) - np.repeat(self.starts, self.lengths)
+        return np.arange(int(self.lengths.sum()), dtype=np.int64) - np.repeat(self.starts, self.lengths)
 
     def at(self, positions: Ints) -> Self:
         return replace(self, positions=positions)

@@ -68,7 +68,7 @@ class Words:
         last = np.searchsorted(starts, token_ends) - 1
         # A bare space that the tokenizer counts into the next word is that word's first piece, and so the one
         # that other libraries train to carry its label.
-        for token in np.flatnonzero((last < first) & (first < len(starts))):
+        for token in np.flatnonzero((last < first) & (first < len(starts))).tolist():
             if token + 1 < len(groups) and groups[token] == groups[token + 1] and last[token + 1] >= first[token]:
                 last[token] = first[token]
         tokens = np.flatnonzero(first <= last)
