@@ -50,7 +50,8 @@ class Rows:
     @cached_property
     def starts(self) -> Ints:
         """(rows,): the index of each row's first token."""
-        return self.lengths.cumsum() - self.lengths
+        ends: Ints = self.lengths.cumsum()
+        return ends - self.lengths
 
     @property
     def places(self) -> Ints:
