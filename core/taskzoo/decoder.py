@@ -7,8 +7,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from taskzoo.errors import ModelError
-from taskzoo.rows import Floats, Ints, Rows
+from taskzoo.rows import Floats, Ints, Rows, check_finite
 
 CHUNK_TOKENS = 256
 """A prompt is fed in pieces of about this size, which bounds a step's memory and how long it delays others."""
@@ -59,16 +58,10 @@ class HostLogits:
             ids = values.argmax(0, keepdims=True)
         else:
             ids = np.flatnonzero(~(values < np.partition(values, -min(count, self.width))[-min(count, self.width)]))
-        return ids, _finite(values[ids])
+        return ids, check_finite(values[ids])
 
     def whole(self, row: int) -> Floats:
-        return _finite(self._values[row].copy())
-
-
-def _finite(values: Floats) -> Floats:
-    if not np.isfinite(values).all():
-        raise ModelError("The model's output is NaN or infinite. Its weights are damaged or overflowed.")
-    return values
+        return check_finite(self._values[row].copy())
 
 
 class Decoder(ABC):

@@ -24,6 +24,13 @@ log = logging.getLogger("taskzoo")
 _NO_LIMIT = 10**9
 
 
+def set_up_torch(device: str, threads: int) -> None:
+    """Refuse a device that PyTorch cannot use, and set its thread count."""
+    if device == "cuda" and not torch.cuda.is_available():
+        raise ModelError("PyTorch finds no CUDA device. Install a CUDA build and a driver, or use --device cpu.")
+    torch.set_num_threads(threads)
+
+
 @contextmanager
 def loading(source: Source, *, saving: bool = False) -> Iterator[None]:
     """Load or save without the libraries' progress bars and reports, and give their errors a remedy."""

@@ -9,6 +9,8 @@ from typing import Literal, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from taskzoo.errors import ModelError
+
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float32]
 
@@ -127,3 +129,10 @@ def assemble(rows: Rows, axis: Axis, parts: Iterator[tuple[Ints, Floats]]) -> Fl
     for destination, output in parts:
         whole[destination] = output
     return whole
+
+
+def check_finite(values: Floats) -> Floats:
+    """Return a network's output, unless it holds NaN or infinity."""
+    if not np.isfinite(values).all():
+        raise ModelError("The model's output is NaN or infinite. Its weights are damaged or overflowed.")
+    return values

@@ -10,13 +10,11 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
-import numpy as np
-
 from taskzoo.agreement import Measure, plain
 from taskzoo.data import TEXT, Data, Record, Shape
 from taskzoo.errors import ModelError
 from taskzoo.options import NoOptions, option
-from taskzoo.rows import Axis, Floats, Rows
+from taskzoo.rows import Axis, Floats, Rows, check_finite
 from taskzoo.source import Source
 from taskzoo.text import TextEncoder, check_text
 from taskzoo.usage import record
@@ -140,9 +138,7 @@ class Pipeline(ABC):
         """The network's output for one or more rows; see `Network.axis` for its first axis."""
         if not rows.lengths.all():
             raise ModelError("An input has no tokens, and this model adds none. Leave out empty inputs.")
-        output = self.engine.run(rows)
-        if not np.isfinite(output).all():
-            raise ModelError("The model's output is NaN or infinite. Its weights are damaged or overflowed.")
+        output = check_finite(self.engine.run(rows))
         record(tokens=int(rows.lengths.sum()))
         return output
 

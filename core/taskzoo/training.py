@@ -58,10 +58,9 @@ def train(
     source = find_source(base)
     with needs_extra("train", "Training"):
         import accelerate  # noqa: F401
-        import torch
-    if device == "cuda" and not torch.cuda.is_available():
-        raise ModelError("PyTorch finds no CUDA device. Install a CUDA build and a driver, or use --device cpu.")
-    torch.set_num_threads(thread_count(threads))
+    from taskzoo.pretrained import set_up_torch
+
+    set_up_torch(device, thread_count(threads))
 
     def score(model: ModelName) -> Scores | None:
         if eval_data is None:

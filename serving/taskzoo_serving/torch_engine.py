@@ -6,7 +6,6 @@ from taskzoo import (
     EngineRequest,
     Floats,
     Ints,
-    ModelError,
     Network,
     Rows,
     assemble,
@@ -18,15 +17,14 @@ with needs_extra("export", "Running a checkpoint"):
     import torch
 
     from taskzoo.forward import Forward
+    from taskzoo.pretrained import set_up_torch
 
 MAX_BATCH_TOKENS = 2048
 
 
 def open_engine(request: EngineRequest) -> Engine:
     assert isinstance(request.network, Network)
-    if request.device == "cuda" and not torch.cuda.is_available():
-        raise ModelError("PyTorch finds no CUDA device. Install a CUDA build and a driver, or use --device cpu.")
-    torch.set_num_threads(request.threads)
+    set_up_torch(request.device, request.threads)
     if request.network.causal:
         from taskzoo_serving.torch_decoder import TorchDecoder
 
