@@ -1,0 +1,14 @@
+"""The options of `train classification`."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from taskzoo import option
+from taskzoo.head_options import HeadTrainOptions
+
+
+@dataclass(frozen=True)
+class ClassificationTrainOptions(HeadTrainOptions):
+    objective: Literal["auto", "classes", "score"] = option(
+        "auto", "Learn classes or one score. By default, as the data suggests."
+    )
