@@ -40,10 +40,9 @@ from taskzoo.task import (
     Samples,
     Scores,
     Task,
-    TrainOptions,
-    TrainRequest,
 )
 from taskzoo.text import TextEncoder, check_text, windows
+from taskzoo.train_request import TrainOptions, TrainRequest
 from taskzoo.training import Checkpoint, train
 from taskzoo.usage import TruncationWarning, Usage, counting
 

@@ -7,16 +7,17 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from itertools import chain
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from taskzoo.agreement import Measure, plain
 from taskzoo.data import TEXT, Data, Record, Shape
 from taskzoo.errors import ModelError
-from taskzoo.options import NoOptions, option
+from taskzoo.options import NoOptions
 from taskzoo.rows import Axis, Floats, Rows, check_finite
 from taskzoo.source import Source
 from taskzoo.text import TextEncoder, check_text
+from taskzoo.train_request import TrainOptions
+from taskzoo.train_request import TrainRequest as TrainRequest
 from taskzoo.usage import record
 
 if TYPE_CHECKING:
@@ -35,18 +36,6 @@ class Fit(IntEnum):
     """Its architecture has this task's head."""
     DECLARED = 3
     """Its files name this task, whatever its architecture says."""
-
-
-@dataclass(frozen=True)
-class TrainOptions:
-    """The options of every task's training. Subclass it to add options or to change defaults."""
-
-    epochs: float = option(1.0, "Passes over the data.", minimum=1e-6)
-    max_steps: int | None = option(None, "Stop after this many steps, whatever the epochs.", minimum=1)
-    batch_size: int = option(32, "Examples in one step.", minimum=1)
-    learning_rate: float = option(2e-5, "The peak learning rate.", minimum=0)
-    warmup: float = option(0.1, "The share of the steps over which the rate rises.", minimum=0, maximum=0.99)
-    seed: int = option(0, "Seeds the order of the data, dropout and new weights.", minimum=0, maximum=2**32 - 1)
 
 
 @dataclass(frozen=True)
@@ -74,6 +63,8 @@ class Task:
     train_options: type[TrainOptions] = TrainOptions
     methods: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     """Calls that the task's models have besides `predict`. Each takes the `Model` first."""
+    evaluate_options: type = NoOptions
+    """Gives `evaluate` further flags and keywords."""
 
 
 def input_of(row: Record) -> Any:
@@ -216,6 +207,8 @@ class Predictor(Protocol):
 class EvaluateRequest:
     model: Predictor
     data: Data
+    options: Any = None
+    """An instance of `Task.evaluate_options`; None stands for the defaults."""
 
 
 @dataclass(frozen=True)
@@ -229,15 +222,3 @@ class Scores:
     @property
     def value(self) -> float:
         return self.metrics[self.main]
-
-
-@dataclass(frozen=True)
-class TrainRequest:
-    base: Source
-    data: Data
-    output: Path
-    """An empty folder, to hold the checkpoint. It is moved into place only if the hook returns."""
-    options: Any
-    """An instance of `Task.train_options`."""
-    device: str = "cpu"
-    max_length: int | None = None

@@ -1,8 +1,5 @@
 """The classification task's hooks."""
 
-from dataclasses import dataclass
-from typing import Literal
-
 from taskzoo import (
     TEXT,
     EvaluateRequest,
@@ -17,19 +14,11 @@ from taskzoo import (
     TrainRequest,
     hookimpl,
     needs_extra,
-    option,
 )
-from taskzoo.head_options import HeadTrainOptions
 from taskzoo_classification.data import PAIRS, read_samples
 from taskzoo_classification.evaluate import score_classifier
 from taskzoo_classification.predict import ClassificationOptions, ClassificationPipeline, labels, rank
-
-
-@dataclass(frozen=True)
-class ClassificationTrainOptions(HeadTrainOptions):
-    objective: Literal["auto", "classes", "score"] = option(
-        "auto", "Learn classes or one score. By default, as the data suggests."
-    )
+from taskzoo_classification.train_options import ClassificationTrainOptions
 
 
 def _recognise(source: Source) -> Fit:

@@ -1,7 +1,5 @@
 """The generation task's hooks."""
 
-from dataclasses import dataclass
-
 from taskzoo import (
     TEXT,
     EvaluateRequest,
@@ -13,24 +11,15 @@ from taskzoo import (
     Scores,
     Source,
     Task,
-    TrainOptions,
     TrainRequest,
     hookimpl,
     needs_extra,
-    option,
 )
 from taskzoo_generation.data import CHATS, PROMPTS, read_samples
 from taskzoo_generation.evaluate import score
 from taskzoo_generation.predict import GenerationPipeline, likelihood, stream
 from taskzoo_generation.sampling import GenerationOptions
-
-
-@dataclass(frozen=True)
-class GenerationTrainOptions(TrainOptions):
-    batch_size: int = option(8, "Examples in one pass.", minimum=1)
-    learning_rate: float | None = option(None, "The peak rate: 5e-5, or 3e-4 with LoRA.", minimum=0)  # type: ignore[assignment]
-    accumulate: int = option(1, "Passes whose gradients make one step.", minimum=1)
-    lora_rank: int = option(0, "Train LoRA adapters of this rank, and merge them. 0 trains every weight.", minimum=0)
+from taskzoo_generation.train_options import GenerationTrainOptions
 
 
 def _recognise(source: Source) -> Fit:

@@ -1,7 +1,5 @@
 """The mlm task's hooks."""
 
-from dataclasses import dataclass
-
 from taskzoo import (
     EvaluateRequest,
     Export,
@@ -12,22 +10,14 @@ from taskzoo import (
     Scores,
     Source,
     Task,
-    TrainOptions,
     TrainRequest,
     hookimpl,
     needs_extra,
-    option,
 )
 from taskzoo_mlm.data import read_samples
 from taskzoo_mlm.evaluate import score_masked
-from taskzoo_mlm.masks import MASKED_SHARE
 from taskzoo_mlm.predict import MlmOptions, MlmPipeline, recover
-
-
-@dataclass(frozen=True)
-class MlmTrainOptions(TrainOptions):
-    masked_share: float = option(MASKED_SHARE, "The share of the tokens to predict.", minimum=0.01, maximum=1)
-    pack: bool = option(False, "Join consecutive texts up to the length limit, as for hard-wrapped lines.")
+from taskzoo_mlm.train_options import MlmTrainOptions
 
 
 def _recognise(source: Source) -> Fit:
