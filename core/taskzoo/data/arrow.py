@@ -1,7 +1,10 @@
 """Reads Parquet files and Hub data sets, a batch at a time."""
 
+import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 from taskzoo.data.files import open_bytes
@@ -14,19 +17,58 @@ _BATCH_ROWS = 1024
 _HUB_SOURCE = re.compile(r"hf:([^:\[]+)(?::([^:\[]+))?:([^:\[]+(?:\[.*)?)")
 
 
+class _Row(Mapping[str, Any]):
+    """A column becomes Python values only if it is asked for: others may be large, or of types that Python lacks."""
+
+    def __init__(self, names: list[str], column: Callable[[str], list[Any]], index: int) -> None:
+        self._names, self._column, self._index = names, column, index
+
+    def __getitem__(self, name: str) -> Any:
+        return self._column(name)[self._index]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+def _batch_rows(batch: Any) -> Iterator[_Row]:
+    names, column = batch.schema.names, cache(lambda name: batch.column(name).to_pylist())
+    return (_Row(names, column, index) for index in range(len(batch)))
+
+
 def _rows(source: str, batches: Iterable[Any]) -> Iterator[tuple[str, Any]]:
-    rows = (row for batch in batches for row in batch.to_pylist())
+    rows = (row for batch in batches for row in _batch_rows(batch))
     return ((f"{source}, row {number}", row) for number, row in enumerate(rows, 1))
 
 
-def parquet_rows(source: str) -> Iterator[tuple[str, Any]]:
+def parquet_rows(source: str) -> tuple[Iterator[tuple[str, Any]], dict[str, list[str]]]:
+    """The rows, and the class names that `datasets` stored with them."""
+    with _open_parquet(source) as file:
+        stored = (file.schema_arrow.metadata or {}).get(b"huggingface", b"{}")
+    try:
+        features = json.loads(stored).get("info", {}).get("features", {})
+        kinds = {key: kind.get("feature", kind) for key, kind in features.items() if isinstance(kind, dict)}
+        classes = {key: x["names"] for key, x in kinds.items() if "_type" in x and x["_type"] == "ClassLabel"}
+    except (ValueError, AttributeError, KeyError, TypeError) as error:
+        raise DataError(f"{source} describes its columns in a damaged way ({error}). Write it again.") from None
+    return _rows(source, parquet_batches(source)), classes
+
+
+def parquet_batches(source: str) -> Iterator[Any]:
+    with _open_parquet(source) as file:
+        yield from file.iter_batches(_BATCH_ROWS, use_threads=False)
+
+
+@contextmanager
+def _open_parquet(source: str) -> Iterator[Any]:
     with needs_extra("parquet", "Reading Parquet"):
         import pyarrow
         import pyarrow.parquet
     with open_bytes(source) as stream:
         try:
-            file = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-            yield from _rows(source, file.iter_batches(_BATCH_ROWS, use_threads=False))
+            yield pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
         except pyarrow.ArrowException as error:
             raise DataError(f"{source} is not a whole Parquet file ({error}). Copy or write it again.") from None
 

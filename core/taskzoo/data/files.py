@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import re
 import sys
 import zlib
 from collections.abc import Iterator
@@ -16,15 +17,23 @@ STDIN = "-"
 MAX_CHARS = 32_000_000
 """The longest line, field or JSON item: ten times a long novel."""
 
-_SAVE_AS_UTF8 = 'is not UTF-8 text. Save it as UTF-8 (in a spreadsheet, as "CSV UTF-8").'
+_SHEET = re.compile(r"(.*\.xlsx(?:\.gz)?):([^:/\\]+)", re.IGNORECASE)
+_BAD_BYTE = re.compile("[\udc80-\udcff]")
+_SAVE_AS_UTF8 = 'Save it as UTF-8 (in a spreadsheet, as "CSV UTF-8").'
 
 
 def name_of(source: str) -> str:
     return "standard input" if source == STDIN else source
 
 
+def split_sheet(source: str) -> tuple[str, str]:
+    """The path and the sheet of "book.xlsx:SHEET". Any other source has the sheet ""."""
+    parts = _SHEET.fullmatch(source)
+    return (parts[1], parts[2]) if parts else (source, "")
+
+
 def suffix_of(source: str) -> str:
-    return Path(source.lower().removesuffix(".gz")).suffix
+    return Path(split_sheet(source)[0].lower().removesuffix(".gz")).suffix
 
 
 @contextmanager
@@ -33,7 +42,7 @@ def reading(source: str) -> Iterator[None]:
     try:
         yield
     except UnicodeDecodeError:
-        raise DataError(f"{name_of(source)} {_SAVE_AS_UTF8}") from None
+        raise DataError(f"{name_of(source)} is not UTF-8 text. {_SAVE_AS_UTF8}") from None
     except (gzip.BadGzipFile, zlib.error, EOFError) as error:
         raise DataError(f"{source} is not a whole gzip file ({error}). Copy or compress it again.") from None
     except OSError as error:
@@ -54,9 +63,9 @@ def open_bytes(source: str) -> Iterator[IO[bytes]]:
 
 
 @contextmanager
-def open_text(source: str) -> Iterator[TextIO]:
+def open_text(source: str, errors: str = "strict") -> Iterator[TextIO]:
     with open_bytes(source) as stream:
-        text = io.TextIOWrapper(stream, encoding="utf-8-sig")
+        text = io.TextIOWrapper(stream, encoding="utf-8-sig", errors=errors)
         try:
             yield text
         finally:
@@ -66,12 +75,13 @@ def open_text(source: str) -> Iterator[TextIO]:
 
 def read_lines(source: str) -> Iterator[str]:
     """Every line with its ending, which is always a line feed."""
-    with open_text(source) as text:
+    with open_text(source, errors="surrogateescape") as text:
         for number, line in enumerate(iter(partial(text.readline, MAX_CHARS + 1), ""), 1):
             if len(line) > MAX_CHARS:
                 raise DataError(f"{name_of(source)}, line {number} is longer than {MAX_CHARS:,} characters. Split it.")
-            if number == 1 and "\0" in line:
-                raise DataError(f"{name_of(source)} {_SAVE_AS_UTF8}")
+            # UTF-16 without a byte-order mark is valid UTF-8, in which every other byte is NUL.
+            if (not line.isascii() and _BAD_BYTE.search(line)) or (number == 1 and "\0" in line):
+                raise DataError(f"{name_of(source)} is not UTF-8 text, as line {number} shows. {_SAVE_AS_UTF8}")
             yield line
 
 

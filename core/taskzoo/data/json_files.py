@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any, TextIO
 
 from taskzoo.data.files import MAX_CHARS, name_of, open_text, placed_lines
+from taskzoo.data.shapes import BadRow
 from taskzoo.errors import DataError
 
 _CHUNK_CHARS = 1 << 16
@@ -35,7 +36,8 @@ def json_lines(source: str) -> Iterator[tuple[str, Any]]:
             try:
                 yield place, json.loads(line)
             except (ValueError, RecursionError) as error:
-                raise _invalid(place, error, "Write one whole object a line, or a list of them in a .json.") from None
+                remedy = "Write one whole object a line, or a list of them in a .json."
+                yield place, BadRow(str(_invalid(place, error, remedy)))
 
 
 def json_items(source: str) -> Iterator[tuple[str, Any]]:

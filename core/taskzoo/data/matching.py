@@ -2,16 +2,17 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from taskzoo.data.shapes import Column, Record, Shape
-from taskzoo.data.values import Converter, mostly, show, to_text
+from taskzoo.data.shapes import BadRow, Column, Record, Shape
+from taskzoo.data.values import Converter, UnlabelledError, class_converters, mostly, show, to_text
 from taskzoo.errors import DataError
 
 SAMPLE_ROWS = 200
 """How many rows decide a source's layout."""
 
+_NAMES = ".names"
 _IGNORED = re.compile(r"[\s_-]")
 
 
@@ -31,8 +32,9 @@ class Layout:
 
     shape: Shape
     fields: tuple[Field, ...]
+    by_position: bool = False
 
-    def record(self, row: Any, place: str) -> Record:
+    def record(self, row: Any, place: str, stored: Mapping[str, Any]) -> Record | BadRow:
         values = {}
         for column, key, convert in self.fields:
             value = row[key]
@@ -40,8 +42,10 @@ class Layout:
                 try:
                     values[column.name] = convert(value)
                 except ValueError as error:
-                    raise DataError(f"{place}: {column.name} {show(value)} {error}.") from None
-        return Record(self.shape.name, values, place)
+                    if column.may_be_unlabelled and isinstance(error, UnlabelledError):
+                        continue
+                    return BadRow(f"{place}: {column.name} {show(value)} {error}.", stored)
+        return Record(self.shape.name, values, place, stored, self.by_position)
 
 
 @dataclass(frozen=True)
@@ -50,21 +54,38 @@ class Wanted:
 
     shapes: tuple[Shape, ...]
     chosen: Mapping[str, str]
+    classes: Mapping[str, Converter] = field(default_factory=dict)
+    """By column name, where the user named the classes that its numbers stand for."""
 
     @classmethod
     def of(cls, shapes: Sequence[Shape], chosen: Mapping[str, str]) -> "Wanted":
         """Only the shapes that have every chosen column, so that no choice goes unused."""
-        possible = tuple(shape for shape in shapes if chosen.keys() <= {column.name for column in shape.columns})
+
+        def keys(shape: Shape) -> set[str]:
+            return {x.name for x in shape.columns} | {x.name + _NAMES for x in shape.columns if x.kind == "label"}
+
+        possible = tuple(shape for shape in shapes if chosen.keys() <= keys(shape))
         if not possible:
             given, accepted = ", ".join(chosen), cls(tuple(shapes), {})
             raise DataError(f"--columns names {given}, which fits no layout. Use the names of one of: {accepted}.")
-        return cls(possible, {name: str(header).strip() for name, header in chosen.items()})
+        headers, classes = {}, {}
+        for key, value in chosen.items():
+            if not key.endswith(_NAMES):
+                headers[key] = str(value).strip()
+            elif len(names := [name.strip() for name in str(value).split("/")]) > 1 and all(names):
+                classes[key.removesuffix(_NAMES)] = class_converters(names)["label"]
+            else:
+                raise DataError(f"--columns {key}={value} needs the names of 0, 1 and so on, as in {key}=bad/good.")
+        return cls(possible, headers, classes)
+
+    def bind(self, column: Column, key: Any, converters: Mapping[str, Converter]) -> Field:
+        return Field(column, key, self.classes.get(column.name, converters[column.kind]))
 
     def __str__(self) -> str:
         def names(shape: Shape) -> str:
             return ", ".join(column.name if column.required else f"[{column.name}]" for column in shape.columns)
 
-        return " or ".join(f"{shape.name} ({names(shape)})" for shape in self.shapes)
+        return " or ".join(dict.fromkeys(f"{shape.name} ({names(shape)})" for shape in self.shapes))
 
     def single_text(self, place: str) -> Layout:
         """The layout of a row that is a list of one bare text."""
@@ -74,7 +95,7 @@ class Wanted:
                 return Layout(shape, (Field(required[0], 0, to_text),))
         raise DataError(
             f"{place} is read as plain text, but the task needs {self}. "
-            "Give a file with those columns, with a name that ends in .csv, .tsv, .jsonl, .json or .parquet."
+            "Give a file with those columns, with a name that ends in .csv, .tsv, .xlsx, .jsonl, .json or .parquet."
         )
 
     def knows(self, header: str) -> bool:
@@ -106,6 +127,8 @@ class Wanted:
                     found[column] = at
         if any(column.required and column not in found for column in shape.columns):
             return None
+        if shape.exact and not self.chosen and sum(map(bool, plain)) > len(found):
+            return None
         return {column: found[column] for column in shape.columns if column in found}
 
     def layouts(
@@ -113,7 +136,7 @@ class Wanted:
     ) -> list[Layout]:
         """A layout for each shape whose columns are among `headers`. `keys` index a row, one for each header."""
         return [
-            Layout(shape, tuple(Field(c, keys[at], converters(keys[at])[c.kind]) for c, at in found.items()))
+            Layout(shape, tuple(self.bind(c, keys[at], converters(keys[at])) for c, at in found.items()))
             for shape in self.shapes
             if (found := self.locate(shape, headers))
         ]

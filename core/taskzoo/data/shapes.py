@@ -1,7 +1,7 @@
 """How a task describes the data it accepts, and what it gets back."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 
@@ -17,6 +17,8 @@ class Column:
     aliases: tuple[str, ...] = ()
     kind: Literal["text", "number", "label", "any"] = "text"
     required: bool = True
+    may_be_unlabelled: bool = False
+    """Whether the class number -1, the mark of a row without a label, leaves the value out instead of failing."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,8 @@ class Shape:
 
     name: str
     columns: tuple[Column, ...]
+    exact: bool = False
+    """Whether it fits only a source that has no other named column."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,20 @@ class Record:
     shape: str
     values: Mapping[str, Any]
     place: str
+    stored: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
+    """Every column of the row, as its source holds it. A column with no name of its own has its number, from 1."""
+    by_position: bool = field(default=False, repr=False, compare=False)
+    """Whether neither a header nor `--columns` said which column is which."""
+
+
+@dataclass(frozen=True)
+class BadRow:
+    """A row that cannot be read, in a source whose other rows can."""
+
+    message: str
+    """Its place, the cause and the remedy."""
+    stored: Mapping[str, Any] = field(default_factory=dict)
+    """Its columns, if they can be told apart."""
 
 
 TEXT = Shape("text", (Column("text", ("sentence", "content", "document", "input", "body", "passage", "review")),))

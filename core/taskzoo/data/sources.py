@@ -3,28 +3,34 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from taskzoo.data.arrow import HUB_PREFIX, hub_rows, parquet_rows
-from taskzoo.data.files import STDIN, name_of, placed_lines, reading, suffix_of
+from taskzoo.data.files import STDIN, name_of, placed_lines, reading, split_sheet, suffix_of
 from taskzoo.data.json_files import json_document, json_items, json_lines
 from taskzoo.data.matching import Wanted
 from taskzoo.data.objects import object_records
-from taskzoo.data.shapes import Record, Shape
+from taskzoo.data.shapes import BadRow, Record, Shape
 from taskzoo.data.tables import table_records
+from taskzoo.data.workbooks import workbook_records
 from taskzoo.errors import DataError
 
 _TEXT_SUFFIXES = (".txt", ".text")
-_TABLE_SUFFIXES = (".csv", ".tsv")
-_OBJECT_READERS = {".jsonl": json_lines, ".ndjson": json_lines, ".json": json_items, ".parquet": parquet_rows}
+_MARKERS = ("_SUCCESS", "_metadata", "_common_metadata")
+"""What Spark and Dask write beside their shards."""
+_TABLE_READERS = {".csv": table_records, ".tsv": table_records, ".xlsx": workbook_records}
+_OTHER_SPREADSHEETS = (".xls", ".xlsb", ".xlsm", ".ods", ".numbers")
+_OBJECT_READERS = {".jsonl": json_lines, ".ndjson": json_lines, ".json": json_items}
 
 
 @dataclass(frozen=True)
 class Data:
     """Files, folders, "-" for standard input, or hf:REPO[:CONFIG]:SPLIT. Nothing is read until it is asked for.
 
-    `columns` maps a `Column.name` to a header or to a column number, counted from 1.
+    `columns` maps a `Column.name` to a header or to a column number, counted from 1. For a label stored as a number,
+    "NAME.names" maps to the names of 0, 1 and so on, parted by "/".
     """
 
     sources: tuple[str, ...]
@@ -53,7 +59,7 @@ class Data:
                 parts.append(replace(self, sources=(source,)))
                 continue
             with reading(source):
-                path = Path(source)
+                path = Path(split_sheet(source)[0])
                 path.stat()
                 if not path.is_dir():
                     parts.append(replace(self, sources=(source,)))
@@ -74,10 +80,18 @@ class Data:
         wanted = Wanted.of(shapes, self.columns)
         # The readers are made first, so that a missing or unknown file is reported before any work is done.
         for source, records in [(part.sources[0], part._reader(wanted)) for part in self.split()]:
-            if (first := next(records, None)) is None:
+            record = None
+            for record in records:
+                if isinstance(record, BadRow):
+                    raise DataError(record.message)
+                yield record
+            if record is None:
                 raise DataError(f"{name_of(source)} holds no records. Add some, or leave it out.")
-            yield first
-            yield from records
+
+    def rows(self, *shapes: Shape) -> Iterator[Record | BadRow]:
+        """As `records`, but it goes on past a bad row, and a source may be empty."""
+        wanted = Wanted.of(shapes, self.columns)
+        return chain.from_iterable([part._reader(wanted) for part in self.split()])
 
     def lines(self) -> Iterator[tuple[str, str]]:
         """(place, line without its ending) for every line, blank ones included: for a plugin's own formats."""
@@ -103,24 +117,29 @@ class Data:
             raise DataError(f"{self.sources[0]} is a data set, but a file is needed here. Name a file.")
         return self.sources[0]
 
-    def _reader(self, wanted: Wanted) -> Iterator[Record]:
+    def _reader(self, wanted: Wanted) -> Iterator[Record | BadRow]:
         source, suffix = self.sources[0], self.suffix
         if source.startswith(HUB_PREFIX):
-            rows, classes = hub_rows(source)
-            return object_records(rows, wanted, classes)
+            return object_records(*hub_rows(source), wanted)
+        if suffix == ".parquet":
+            return object_records(*parquet_rows(source), wanted)
         if suffix in _OBJECT_READERS:
-            return object_records(_OBJECT_READERS[suffix](source), wanted)
-        if suffix in _TABLE_SUFFIXES:
-            return table_records(source, wanted)
+            return object_records(_OBJECT_READERS[suffix](source), {}, wanted)
+        if suffix in _TABLE_READERS:
+            return _TABLE_READERS[suffix](source, wanted)
+        if suffix in _OTHER_SPREADSHEETS:
+            raise DataError(f"{source} is a kind of spreadsheet that is not read. Save it as .xlsx or as CSV UTF-8.")
         if self._from_folder and suffix not in _TEXT_SUFFIXES:
-            known = ", ".join((*_TEXT_SUFFIXES, *_TABLE_SUFFIXES, *_OBJECT_READERS))
+            known = ", ".join((*_TEXT_SUFFIXES, *_TABLE_READERS, *_OBJECT_READERS, ".parquet"))
             raise DataError(f"{source} is of no known type ({known}). Move it out of the folder, or name the files.")
         layout = wanted.single_text(name_of(source))
         shape, name = layout.shape.name, layout.fields[0].column.name
-        return (Record(shape, {name: line}, place) for place, line in placed_lines(source) if line.strip())
+        lines = ((place, {name: line}) for place, line in placed_lines(source) if line.strip())
+        return (Record(shape, values, place, values) for place, values in lines)
 
 
 def _files_in(folder: Path) -> Iterator[Path]:
     for path in sorted(folder.iterdir()):
-        if not path.name.startswith("."):
+        # Excel keeps ~$book.xlsx beside a workbook that is open.
+        if not path.name.startswith((".", "~$")) and path.name not in _MARKERS:
             yield from _files_in(path) if path.is_dir() else [path]

@@ -1,46 +1,100 @@
-"""Makes records of a CSV or TSV file: finds its delimiter, and whether it has a header."""
+"""Makes records of a table: finds its delimiter, and whether it has a header."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
-from itertools import chain, islice
+from itertools import chain, islice, starmap
 
 from taskzoo.data.delimited import Row, split_rows
 from taskzoo.data.files import read_lines, suffix_of
-from taskzoo.data.matching import SAMPLE_ROWS, Field, Layout, Wanted, best_layout
-from taskzoo.data.shapes import Record
+from taskzoo.data.matching import SAMPLE_ROWS, Layout, Wanted, best_layout
+from taskzoo.data.shapes import BadRow, Record
 from taskzoo.data.values import CONVERTERS, Converter, mostly, show, to_number
 from taskzoo.errors import DataError
 
 _MAX_TITLE_ROWS = 10
+_EXCEL_HINT = re.compile(r"sep=([,;\t|])\n", re.IGNORECASE)
+_TOTALS = ("total", "totals", "grand total", "sum", "average", "mean")
 # Only how a cell looks matters where this is used, so 1,234 is a number either way.
 _any_number = partial(to_number, decimal_comma=True)
 
 
-def table_records(source: str, wanted: Wanted) -> Iterator[Record]:
+@dataclass(frozen=True)
+class Table:
+    """A file or a sheet whose rows are lists of text."""
+
+    name: str
+    unit: str
+    """What its rows are called in messages."""
+    converters: Mapping[str, Converter]
+    delimiter: str = ""
+
+    def place(self, number: int) -> str:
+        return f"{self.name}, {self.unit} {number}"
+
+
+def table_records(source: str, wanted: Wanted) -> Iterator[Record | BadRow]:
     lines = read_lines(source)
     head = list(islice(lines, SAMPLE_ROWS))
-    delimiter = _delimiter(source, head, wanted)
-    rows = split_rows(source, head, lines, delimiter)
-    if not (sample := list(islice(rows, SAMPLE_ROWS))):
-        return
+    if head and (stated := _EXCEL_HINT.fullmatch(head[0])):
+        head[0], delimiter = "\n", stated[1]
+    else:
+        delimiter = _delimiter(source, head, wanted)
     # Spreadsheets write semicolons exactly where the comma marks decimals.
     converters = dict(CONVERTERS, number=_any_number if delimiter == ";" else to_number)
-    layout, header, start = _layout(source, sample, wanted, converters)
+    rows = split_rows(source, head, lines, delimiter)
+    if sample := list(islice(rows, SAMPLE_ROWS)):
+        yield from read_table(Table(source, "line", converters, delimiter), sample, rows, wanted)[1]
+
+
+def read_table(
+    table: Table, sample: Sequence[Row], rest: Iterator[Row], wanted: Wanted
+) -> tuple[Layout, Iterator[Record | BadRow]]:
+    """The layout that the first rows show, and every record."""
+    layout, header, start = _layout(table, sample, wanted)
     first_number, first = sample[max(start - 1, 0)]
     width = len(first)
     least = max(len(_trimmed(first)), *(field.key + 1 for field in layout.fields))
-    for number, cells in chain(sample[start:], rows):
-        place = f"{source}, line {number}"
+    names = _names(header or [], width)
+    texts = [key for column, key, _ in layout.fields if column.kind == "text" and column.required]
+
+    def record(number: int, cells: list[str]) -> Record | BadRow:
+        place = table.place(number)
         if len(cells) != width and (len(cells) < least or len(_trimmed(cells)) > least):
-            raise DataError(
+            return BadRow(
                 f"{place} has {len(cells)} cells, but line {first_number} has {width}: {show(cells)}. "
-                f"Give every row the same columns, and put quotes around a cell that holds {delimiter!r}."
+                f"Give every row the same columns, and put quotes around a cell that holds {table.delimiter!r}."
             )
         if cells == header and width > 1:
-            raise DataError(f"{place} repeats the header. Remove that line.")
-        yield layout.record(cells, place)
+            return BadRow(f"{place} repeats the header. Remove that {table.unit}.")
+        if not all(cells[key] for key in texts) and _is_total(cells):
+            return BadRow(f"{place} looks like a row of totals: {show(cells)}. Remove it.")
+        return layout.record(cells, place, dict(zip(names, cells, strict=False)))
+
+    return layout, starmap(record, chain(sample[start:], rest))
+
+
+def _names(header: list[str], width: int) -> list[str]:
+    """A name for each column, no two alike: its header, or else its number."""
+    names: dict[str, None] = {}
+    taken = set(header)
+    for at in range(width):
+        name = header[at] if header else ""
+        if not name.strip() or name in names:
+            name = str(at + 1)
+            while name in taken:
+                name += "_"
+        names[name] = None
+    return list(names)
+
+
+def _is_total(cells: list[str]) -> bool:
+    """Whether a row holds only a word such as "Total", and numbers."""
+    words = [cell.strip(" :").casefold() for cell in cells if cell.strip() and not mostly(_any_number, [cell])]
+    return len(words) == 1 and words[0] in _TOTALS and sum(bool(cell.strip()) for cell in cells) > 1
 
 
 def _trimmed(cells: list[str]) -> list[str]:
@@ -85,19 +139,17 @@ def _delimiter(source: str, head: Sequence[str], wanted: Wanted) -> str:
     return best if usual == "," and 2 * rows_alike(best) > len(samples[best]) else usual
 
 
-def _layout(
-    source: str, sample: Sequence[Row], wanted: Wanted, converters: Mapping[str, Converter]
-) -> tuple[Layout, list[str] | None, int]:
+def _layout(table: Table, sample: Sequence[Row], wanted: Wanted) -> tuple[Layout, list[str] | None, int]:
     """The layout, the header if there is one, and the index of the first row of data."""
     at = _named_row(sample, wanted)
     number, first = sample[at or 0]
-    place = f"{source}, line {number}"
+    place, converters = table.place(number), table.converters
     body = [cells for _, cells in sample[(at or 0) + 1 :] if len(cells) >= len(_trimmed(first))]
     body = [cells + [""] * (len(first) - len(cells)) for cells in body]
     layouts = wanted.layouts(first, range(len(first)), lambda _: converters)
     if at is not None:
         layout = best_layout(layouts, body)
-        _check_header(source, sample[: at + 1], body, layout, wanted)
+        _check_header(table, sample[: at + 1], body, layout, wanted)
         return layout, first, at + 1
 
     if len(_trimmed(first)) == 1 and body and all(len(_trimmed(cells)) > 1 for cells in body[-3:]):
@@ -109,34 +161,34 @@ def _layout(
         return best_layout(layouts, [first, *body]), None, 0
     if layouts and has_header and wanted.chosen:
         return best_layout(layouts, body), first, 1
-    advice = " If this line is data, check its values, then add a header above it"
+    advice = f" If this {table.unit} is data, check its values, then add a header above it"
     numbers_help = not wanted.chosen and (has_header is False or any(map(_is_prose, first)))
     raise wanted.mismatch(
         place, first, advice + (", or give column numbers in place of headers." if numbers_help else ".")
     )
 
 
-def _check_header(source: str, top: Sequence[Row], body: Sequence[list[str]], layout: Layout, wanted: Wanted) -> None:
+def _check_header(table: Table, top: Sequence[Row], body: Sequence[list[str]], layout: Layout, wanted: Wanted) -> None:
     """Refuse to drop a row that may be data, whether the header (the last of `top`) or a title above it."""
     number, header = top[-1]
     for above, cells in top[:-1]:
         if sum(bool(cell.strip()) for cell in cells) > 1 or len(_trimmed(header)) == 1:
             raise DataError(
-                f"{source}, line {above} may be a title or data, as line {number} looks like the header: "
-                f"{show(header)}. Make the header the first line."
+                f"{table.place(above)} may be a title or data, as {table.unit} {number} looks like the header: "
+                f"{show(header)}. Make the header the first {table.unit}."
             )
     for column, key, _ in layout.fields:
         if column.name in wanted.chosen:
             continue
         if header.count(header[key]) > 1:
             raise DataError(
-                f"{source}, line {number}: two columns are named {show(header[key])}. "
+                f"{table.place(number)}: two columns are named {show(header[key])}. "
                 f"Rename one, or choose by number, as in `--columns {column.name}={key + 1}`."
             )
         # A label such as "question" or "review" can make the first row of data look like a header.
         recurs = any(cells[key] == header[key] and cells != header for cells in body)
         if not all(map(wanted.knows, header)) and (recurs or any(map(_is_prose, header))) and not wanted.chosen:
-            raise wanted.mismatch(f"{source}, line {number}", header, " This line may be a header or data.")
+            raise wanted.mismatch(table.place(number), header, f" This {table.unit} may be a header or data.")
 
 
 def _has_header(first: list[str], body: Sequence[list[str]], wanted: Wanted) -> bool | None:
@@ -175,5 +227,6 @@ def _by_position(rows: Sequence[list[str]], wanted: Wanted, converters: Mapping[
         # Labels vary less than their texts, which shows when short texts and labels have changed places.
         variety = {kind: len(set(values)) for kind, values in cells}
         if variety.get("label", 0) <= variety.get("text", len(rows)) and all(looks_like(*each) for each in cells):
-            layouts.append(Layout(shape, tuple(Field(c, at, converters[c.kind]) for at, c in enumerate(columns))))
+            fields = tuple(wanted.bind(column, at, converters) for at, column in enumerate(columns))
+            layouts.append(Layout(shape, fields, by_position=True))
     return layouts

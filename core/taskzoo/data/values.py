@@ -3,9 +3,13 @@
 import math
 import re
 import reprlib
+import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal
 from typing import Any
+
+from taskzoo.errors import InputError
+from taskzoo.text import check_text
 
 Converter = Callable[[Any], Any]
 """Raises ValueError with words that follow the value in a message."""
@@ -18,15 +22,17 @@ _short.maxlist = 20
 show = _short.repr
 
 
+class UnlabelledError(ValueError):
+    """The class number -1."""
+
+
 def to_text(value: Any) -> str:
     if not isinstance(value, str):
         raise ValueError("is not text. Store it as a string")
-    if not value.isascii():
-        try:
-            value.encode()
-        except UnicodeEncodeError:  # JSON can spell half a surrogate pair, which no tokenizer takes.
-            raise ValueError("holds half of a surrogate pair. Remove that \\u escape") from None
-    return value
+    try:
+        return check_text(value)
+    except InputError:  # JSON can spell half a surrogate pair, which no tokenizer takes.
+        raise ValueError("holds half of a surrogate pair. Remove that \\u escape") from None
 
 
 def to_number(value: Any, decimal_comma: bool = False) -> float:
@@ -44,7 +50,7 @@ def to_number(value: Any, decimal_comma: bool = False) -> float:
 
 def to_label(value: Any) -> str:
     if isinstance(value, str) and (label := value.strip()):
-        return to_text(label)
+        return unicodedata.normalize("NFC", to_text(label))  # or an accent typed in two ways would make two classes
     if isinstance(value, bool):
         return str(value).lower()
     # pandas stores whole numbers as floats once their column has had a gap.
@@ -60,9 +66,15 @@ def class_converters(names: Sequence[str]) -> Mapping[str, Converter]:
     """Converters for a column that stores indices into `names`."""
 
     def to_name(value: Any) -> str:
-        if value not in range(len(names)):
-            raise ValueError("marks a row without a label. Choose a labelled split, or save a copy without such rows")
-        return str(names[value])
+        if isinstance(value, str) and value.strip() in names and not value.strip().isdecimal():
+            return value.strip()
+        if (number := to_number(value) if mostly(to_number, [value]) else None) == -1:
+            raise UnlabelledError(
+                "marks a row without a label. Choose a labelled split, or save a copy without such rows"
+            )
+        if number is None or number % 1 or not 0 <= number < len(names):
+            raise ValueError(f"is not the number, from 0, of one of the classes {show(list(names))}. Mend the row")
+        return str(names[int(number)])
 
     def to_names(value: Any) -> Any:
         return list(map(to_name, value)) if isinstance(value, list) else value
