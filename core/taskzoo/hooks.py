@@ -1,13 +1,27 @@
-"""The pluggy hooks. A task plugin implements all five; a watcher wraps any of them."""
+"""The pluggy hooks. A task plugin implements the first five, and may add the others; a watcher wraps any of them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import pluggy
 
 from taskzoo.task import EvaluateRequest, Export, ExportRequest, Pipeline, PipelineRequest, Scores, Task, TrainRequest
+from taskzoo.zoo import ZooModel
+
+if TYPE_CHECKING:
+    from taskzoo.testing import Kit
 
 hookspec = pluggy.HookspecMarker("taskzoo")
 hookimpl = pluggy.HookimplMarker("taskzoo")
 
-HOOKS = ("task", "pipeline", "train", "evaluate", "export")
+API_VERSION = 1
+"""Rises only with a change that would break plugins. A plugin states the one it was written for as `TASKZOO_API`."""
+
+REQUIRED_HOOKS = ("task", "pipeline", "train", "evaluate", "export")
+HOOKS = (*REQUIRED_HOOKS, "models", "kit")
 
 
 @hookspec(firstresult=True)
@@ -33,3 +47,13 @@ def evaluate(request: EvaluateRequest) -> Scores | None:
 @hookspec(firstresult=True)
 def export(request: ExportRequest) -> Export | None:
     """Load a checkpoint and describe it."""
+
+
+@hookspec
+def models(task: str) -> Sequence[ZooModel] | None:
+    """List tested models for the zoo, the task's default first. A watcher's are added after the task's own."""
+
+
+@hookspec(firstresult=True)
+def kit(folder: Path) -> Kit | None:
+    """Write a tiny problem for the contract suite into an empty folder."""

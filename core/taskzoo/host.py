@@ -1,16 +1,19 @@
 """Finds tasks, watchers, targets and engines by entry point, and loads each only when it is needed."""
 
-import re
+import logging
 from dataclasses import dataclass
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
 import pluggy
 
-from taskzoo import hooks
+from taskzoo import hooks, mistakes
 from taskzoo.errors import ModelError, PluginError, TaskzooError
 from taskzoo.source import Source
 from taskzoo.task import Fit, Task
+from taskzoo.zoo import ZooModel
+
+log = logging.getLogger("taskzoo")
 
 KINDS = ("task", "watcher", "target", "engine")
 
@@ -34,6 +37,19 @@ class Plugin:
             )
         return answer
 
+    def models(self) -> list[ZooModel]:
+        """The task's part of the zoo, with its default model first."""
+        try:
+            # pluggy calls the plugin that was registered first, which is the task, last.
+            listed = [each for part in reversed(self.manager.hook.models(task=self.name)) for each in part]
+        except Exception as error:
+            raise PluginError(
+                f"The 'models' hook of '{self.name}' failed ({type(error).__name__}: {error})."
+            ) from error
+        if not all(isinstance(each, ZooModel) for each in listed):
+            raise PluginError(f"The 'models' hook of '{self.name}' must return a list of taskzoo.ZooModel.")
+        return listed
+
 
 def package_of(entry: EntryPoint) -> tuple[str, str]:
     """The name and version of the distribution that declares an entry point."""
@@ -54,7 +70,7 @@ class Host:
 
     def load(self, kind: str, name: str) -> Any:
         """The object behind an entry point."""
-        entry = self._entry(kind, name)
+        entry = self.entry(kind, name)
         try:
             return entry.load()
         except TaskzooError:
@@ -70,12 +86,7 @@ class Host:
         # leaves nothing behind (pluggy does not roll back a failed `register`).
         manager = pluggy.PluginManager("taskzoo")
         manager.add_hookspecs(hooks)
-        module = self._register(manager, "task", name)
-        implemented = {caller.name for caller in manager.get_hookcallers(module) or []}
-        if missing := [hook for hook in hooks.HOOKS if hook not in implemented]:
-            raise PluginError(
-                f"The task '{name}' lacks the hooks {', '.join(missing)}. Define each, marked with @taskzoo.hookimpl."
-            )
+        self._register(manager, "task", name)
         for watcher in self.names("watcher"):
             self._register(manager, "watcher", watcher)
         try:
@@ -84,10 +95,30 @@ class Host:
             raise PluginError(f"The 'task' hook of '{name}' failed ({type(error).__name__}: {error}).") from error
         if not isinstance(task, Task):
             raise PluginError(f"The 'task' hook of '{name}' must return a taskzoo.Task.")
-        return Plugin(name, *package_of(self._entry("task", name)), task, manager)
+        return Plugin(name, *package_of(self.entry("task", name)), task, manager)
+
+    def zoo(self) -> list[tuple[str, ZooModel]]:
+        """Each task's name with each of its models. A broken task has none here; `taskzoo plugins` reports it."""
+        listed = []
+        for name in self.names("task"):
+            try:
+                listed += [(name, each) for each in self.plugin(name).models()]
+            except PluginError as error:
+                log.debug("%s", error)
+        return listed
+
+    def default_model(self, task: str | None) -> str:
+        """The hub id of the model that a task alone stands for. A local folder could shadow its short name."""
+        if task is None:
+            raise ModelError(f"Name a model, or a task for its default model. Tasks: {', '.join(self.names('task'))}.")
+        if not (listed := self.plugin(task).models()):
+            raise ModelError(f"The task '{task}' has no default model. Name a bundle, a checkpoint or a hub id.")
+        log.info("Using the default model of the task '%s', %s", task, listed[0].hub_id)
+        return listed[0].hub_id
 
     def plugin_for(self, source: Source, task: str | None = None) -> Plugin:
-        """The plugin of a checkpoint: the one named, or else the one that suits it best."""
+        """The plugin of a checkpoint: the one named, or whose zoo named it, or else the one that suits it best."""
+        task = source.task if task is None else task
         named = None if task is None else self.plugin(task)
         if named and named.task.recognise(source):
             return named
@@ -110,7 +141,7 @@ class Host:
             raise ModelError(f"{model} suits several tasks. Choose with --task {names}.")
         return best[0]
 
-    def _entry(self, kind: str, name: str) -> EntryPoint:
+    def entry(self, kind: str, name: str) -> EntryPoint:
         found = [entry for entry in self.entries(kind) if entry.name == name]
         if not found:
             raise PluginError(f"No {kind} '{name}'. Installed: {', '.join(self.names(kind)) or 'none'}.")
@@ -119,12 +150,12 @@ class Host:
             raise PluginError(f"The {kind} '{name}' is declared by both {packages}. Uninstall one of them.")
         return found[0]
 
-    def _register(self, manager: pluggy.PluginManager, kind: str, name: str) -> object:
+    def _register(self, manager: pluggy.PluginManager, kind: str, name: str) -> None:
         module = self.load(kind, name)
+        if found := mistakes.api_version(module) or mistakes.hook_names(kind, module) + mistakes.hook_arguments(module):
+            raise PluginError(f"The {kind} '{name}' cannot be used. {' '.join(found)}")
         try:
             manager.register(module, f"{kind}:{name}")
-            manager.check_pending()
         except pluggy.PluginValidationError as error:
-            cause = re.sub(r"\s+", " ", str(error))
+            cause = " ".join(str(error).split())
             raise PluginError(f"The {kind} '{name}' has a hook that does not fit: {cause}") from error
-        return module

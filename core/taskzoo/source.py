@@ -1,16 +1,24 @@
 """Finding the folder that a MODEL argument names."""
 
 import json
+import logging
 import os
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from difflib import get_close_matches
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from taskzoo.errors import ModelError, OutputError
 
+log = logging.getLogger("taskzoo")
+
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "[0-9]*_*/pytorch_model.bin"]
 _OTHER_RUNTIMES = ["onnx/*", "openvino/*", "coreml/*"]
+_trusting = ContextVar("trusting", default=False)
 
 
 @dataclass(frozen=True)
@@ -21,6 +29,12 @@ class Source:
     """Its hub id, or its folder's name."""
     folder: Path
     revision: str | None = None
+    task: str | None = field(default=None, compare=False)
+    """The task in whose zoo it was named, if it was named by a short name."""
+    supplied: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    """What its files lack and its entry in the zoo supplies, such as prompts."""
+    trust_remote_code: bool = field(default=False, compare=False)
+    """Whether the user lets the code that comes with it run."""
 
     def json(self, name: str) -> Any:
         """The content of one of its JSON files, or None if it has no such file."""
@@ -31,13 +45,31 @@ class Source:
             raise ModelError(f"{path} is not valid JSON ({error}). Download or save the model again.") from None
 
     @cached_property
+    def config(self) -> Mapping[str, Any]:
+        """Its config.json; empty if it has none."""
+        config = self.json("config.json") or {}
+        if not isinstance(config, dict):
+            raise ModelError(f"{self.folder / 'config.json'} holds no JSON object. Download or save the model again.")
+        return config
+
+    @property
     def architecture(self) -> str:
         """The transformers class that saved it, such as BertForMaskedLM; empty if it does not say."""
-        return str(((self.json("config.json") or {}).get("architectures") or [""])[0])
+        return str((self.config.get("architectures") or [""])[0])
+
+
+@contextmanager
+def trust_remote_code() -> Iterator[None]:
+    """Let the Python files that come with a checkpoint run, for the models opened inside this block."""
+    token = _trusting.set(True)
+    try:
+        yield
+    finally:
+        _trusting.reset(token)
 
 
 def find_source(model: str | os.PathLike[str]) -> Source:
-    """A local folder as it is; anything else from the Hugging Face Hub or its cache."""
+    """A local folder as it is; a short name or a hub id from the Hugging Face Hub or its cache."""
     path = Path(model).expanduser()
     if path.is_dir():
         if not ((path / "config.json").is_file() or (path / "modules.json").is_file()):
@@ -45,21 +77,50 @@ def find_source(model: str | os.PathLike[str]) -> Source:
                 f"{path} is not a model: it has no taskzoo.json, config.json or modules.json. "
                 "Name the folder of a bundle or a checkpoint, or a hub id."
             )
-        return Source(path.resolve().name, path)
+        return Source(path.resolve().name, path, trust_remote_code=_trusting.get())
     if path.exists():
         raise ModelError(f"{path} is a file. Name the model's folder.")
     name = os.fspath(model)
     if not isinstance(model, str) or name.startswith((".", "/", "~")) or name.endswith("/") or name.count("/") > 1:
         raise ModelError(f"There is no folder {name}. Name a bundle's or a checkpoint's folder, or a hub id.")
-    folder = _download(name)
-    return Source(name, folder, folder.name)
+    return _from_hub(name)
+
+
+def _from_hub(name: str) -> Source:
+    from taskzoo.host import Host  # which needs Source
+
+    zoo = Host().zoo()
+    listed = [(task, each) for task, each in zoo if name.casefold() in (each.name, each.hub_id.casefold())]
+    if len({each.hub_id for _, each in listed}) > 1:
+        meanings = " and ".join(f"{each.hub_id} ({task})" for task, each in listed)
+        raise ModelError(f"The short name '{name}' stands for both {meanings}. Use the hub id.")
+    short = bool(listed) and "/" not in name
+    hub_id = listed[0][1].hub_id if short else name
+    if short:
+        log.info("%s is the zoo's name for %s", name, hub_id)
+    try:
+        folder = _download(hub_id)
+    except ModelError as error:
+        if listed or "/" in name:
+            raise
+        close = get_close_matches(name.casefold(), [each.name for _, each in zoo], 1)
+        hint = f"Did you mean {close[0]}? " if close else ""
+        raise ModelError(f"{error} {hint}`taskzoo models` lists the short names.") from error
+    return Source(
+        hub_id,
+        folder,
+        folder.name,
+        task=listed[0][0] if short and len(listed) == 1 else None,
+        supplied={key: value for _, each in listed for key, value in each.supplies.items()},
+        trust_remote_code=_trusting.get(),
+    )
 
 
 def _download(repo_id: str) -> Path:
     from huggingface_hub import snapshot_download
 
     def fetch(weights: str) -> Path:
-        wanted = [*_SMALL_FILES, weights]
+        wanted = [*_SMALL_FILES, weights, *(["*.py"] if _trusting.get() else [])]
         return Path(snapshot_download(repo_id, allow_patterns=wanted, ignore_patterns=_OTHER_RUNTIMES))
 
     try:

@@ -61,6 +61,16 @@ class Stock:
             yield from zip(members, logits, strict=True)
             first += size
 
+    def logits_for(
+        self, texts: Sequence[str], pairs: Sequence[str] | None = None, batch_size: int | None = None
+    ) -> list[Floats]:
+        """The logits of each text, or of each with its pair, cut at the limit as `TextEncoder` cuts them."""
+        sides = [list(texts)] if pairs is None else [list(texts), list(pairs)]
+        encoded = self.tokenizer(*sides, truncation=True, max_length=self.max_length)
+        features = [{name: rows[index] for name, rows in encoded.items()} for index in range(len(texts))]
+        found = dict(self.logits(features, batch_size))
+        return [found[index] for index in range(len(texts))]
+
     def read(
         self,
         texts: Sequence[str],

@@ -9,6 +9,8 @@ from typing import Any
 
 import click
 
+from taskzoo.cli.completion import add_completers
+from taskzoo.cli.default_model import with_default_model
 from taskzoo.errors import TaskzooError
 
 _GROUP = "taskzoo.commands"
@@ -28,6 +30,17 @@ class _Commands(click.Group):
                 return command
         return None
 
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name, command, rest = super().resolve_command(ctx, args)
+        if command and ctx.resilient_parsing:  # the shell asks what could come next
+            add_completers(command)
+        elif command:
+            _show_progress()
+            rest = with_default_model(command, rest)
+        return name, command, rest
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
@@ -43,13 +56,16 @@ class _Progress(logging.Handler):
         click.echo(record.getMessage(), err=True)
 
 
+def _show_progress() -> None:
+    log = logging.getLogger("taskzoo")
+    log.handlers, log.propagate = [_Progress()], False
+    log.setLevel(logging.INFO)
+
+
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(package_name="taskzoo")
 def cli() -> None:
     """Train NLP models, export them, prove the export right, and run it without PyTorch."""
-    log = logging.getLogger("taskzoo")
-    log.handlers, log.propagate = [_Progress()], False
-    log.setLevel(logging.INFO)
 
 
 def main() -> None:

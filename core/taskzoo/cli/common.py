@@ -18,7 +18,22 @@ def _parse_columns(ctx: click.Context, param: click.Parameter, values: tuple[str
     return {name.strip(): header.strip() for name, _, header in pairs}
 
 
-task_flag = click.option("--task", help="The task, where the model leaves it in doubt.")
+def _trust(ctx: click.Context, param: click.Parameter, value: bool) -> None:
+    if value:
+        from taskzoo.source import trust_remote_code
+
+        # Not `ctx`, which may be that of a trial parse and is then never closed.
+        click.get_current_context().find_root().with_resource(trust_remote_code())
+
+
+task_flag = click.option("--task", help="Settles the model's task. With no model, picks the task's default one.")
+trust_flag = click.option(
+    "--trust-remote-code",
+    is_flag=True,
+    expose_value=False,
+    callback=_trust,
+    help="Let the Python files that come with a checkpoint run.",
+)
 device_flag = click.option("--device", type=click.Choice(["cpu", "cuda"]), default="cpu", show_default=True)
 threads_flag = click.option("--threads", type=click.IntRange(1), help="By default, the cores that may be used.")
 max_length_flag = click.option("--max-length", type=click.IntRange(1), help="The most tokens the model reads at once.")
@@ -33,7 +48,7 @@ def data_flag(help: str, *, required: bool) -> Callable[[F], F]:
 
 
 def model_flags(command: F) -> F:
-    return task_flag(device_flag(threads_flag(max_length_flag(command))))
+    return task_flag(device_flag(threads_flag(max_length_flag(trust_flag(command)))))
 
 
 def show(renderable: "RenderableType") -> None:
@@ -45,10 +60,11 @@ def show(renderable: "RenderableType") -> None:
     console.print(renderable)
 
 
-def show_table(header: Sequence[str], rows: Iterable[Sequence[str]], title: str | None = None) -> None:
+def show_table(header: Sequence[str], rows: Iterable[Sequence[str]], title: str | None = None, whole: int = 0) -> None:
+    """The first `whole` columns are never wrapped, so that names in them can be copied."""
     from rich.table import Column, Table
 
-    table = Table(*(Column(name, overflow="fold") for name in header), title=title)
+    table = Table(*(Column(name, overflow="fold", no_wrap=at < whole) for at, name in enumerate(header)), title=title)
     for row in rows:
         table.add_row(*row)
     show(table)

@@ -1,5 +1,7 @@
 """Tiny seeded models for a plugin's tests. They are made in a moment and need no network."""
 
+import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,10 @@ from taskzoo.samples import calibration_texts
 
 FAMILIES = ("bert", "distilbert", "roberta", "xlm-roberta", "mpnet", "modernbert")
 _BYTE_LEVEL = ("roberta", "xlm-roberta", "modernbert")
+_CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}{{ message.role }}:{{ message.content }}{{ eos_token }}\n"
+    "{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"
+)
 
 
 def tiny_tokenizer(family: str = "bert", max_length: int = 64) -> Any:
@@ -81,4 +87,27 @@ def tiny_checkpoint(
                 torch.nn.init.normal_(parameter, std=0.05)
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+    return folder
+
+
+def tiny_decoder(
+    folder: Path,
+    family: str = "llama",
+    max_length: int = 96,
+    generation: Mapping[str, Any] | None = None,
+    **config: Any,
+) -> Path:
+    """GPT-2 as it comes, with no start token, template or padding token of its own; the others as chat models."""
+    plain = family == "gpt2"
+    heads: dict[str, Any] = {} if plain else {"num_key_value_heads": 2, "head_dim": 16}
+    tokenizer = tiny_tokenizer("roberta", max_length)
+    tiny_checkpoint(folder, family, "AutoModelForCausalLM", max_length, vocab_size=len(tokenizer), **heads | config)
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
+        single="$A" if plain else "<s> $A", special_tokens=[("<s>", 0)]
+    )
+    tokenizer.bos_token, tokenizer.eos_token = "<s>", "</s>"
+    tokenizer.chat_template = None if plain else _CHAT_TEMPLATE
+    tokenizer.save_pretrained(folder)
+    settings = {"bos_token_id": 0, "eos_token_id": 2, **(generation or {})}
+    (folder / "generation_config.json").write_text(json.dumps(settings))
     return folder
