@@ -19,14 +19,16 @@ from taskzoo.errors import (
 )
 from taskzoo.evaluating import evaluate
 from taskzoo.exporting import export
-from taskzoo.hooks import hookimpl
+from taskzoo.head_options import HeadTrainOptions
+from taskzoo.hooks import API_VERSION, hookimpl
+from taskzoo.metrics import softmax
 from taskzoo.model import Model, length_limit, load
 from taskzoo.options import option
 from taskzoo.probes import verify
 from taskzoo.rows import Axis, Batch, Floats, Ints, Rows, assemble, equal_length_batches
 from taskzoo.samples import calibration_texts, gate_texts
 from taskzoo.scheduler import Job, Scheduler
-from taskzoo.source import Source
+from taskzoo.source import Source, trust_remote_code
 from taskzoo.task import (
     EvaluateRequest,
     Export,
@@ -45,8 +47,10 @@ from taskzoo.text import TextEncoder, check_text, windows
 from taskzoo.train_request import TrainOptions, TrainRequest
 from taskzoo.training import Checkpoint, train
 from taskzoo.usage import TruncationWarning, Usage, counting
+from taskzoo.zoo import ZooModel
 
 __all__ = [
+    "API_VERSION",
     "TEXT",
     "Axis",
     "Batch",
@@ -67,6 +71,7 @@ __all__ = [
     "Fit",
     "Floats",
     "GateError",
+    "HeadTrainOptions",
     "HostLogits",
     "InputError",
     "Ints",
@@ -99,6 +104,7 @@ __all__ = [
     "TrainRequest",
     "TruncationWarning",
     "Usage",
+    "ZooModel",
     "assemble",
     "calibration_texts",
     "check_text",
@@ -113,7 +119,9 @@ __all__ = [
     "needs_extra",
     "option",
     "plain",
+    "softmax",
     "train",
+    "trust_remote_code",
     "verify",
     "windows",
 ]

@@ -124,8 +124,9 @@ class Found:
         return Model(self.plugin, self.host.load("engine", manifest.engine)(request), encoder, manifest.settings)
 
 
-def find(model: ModelName, task: str | None = None) -> Found:
+def find(model: ModelName | None, task: str | None = None) -> Found:
     host = Host()
+    model = host.default_model(task) if model is None else model
     path = Path(model).expanduser()
     if not is_bundle(path):
         source = find_source(model)
@@ -143,14 +144,14 @@ def find(model: ModelName, task: str | None = None) -> Found:
 
 
 def load(
-    model: ModelName,
+    model: ModelName | None = None,
     *,
     task: str | None = None,
     device: str = "cpu",
     threads: int | None = None,
     max_length: int | None = None,
 ) -> Model:
-    """Load a bundle, a checkpoint or a hub id. Only a bundle runs without PyTorch."""
+    """Load a bundle, a checkpoint, a zoo name, a hub id, or the default of `task`. Only a bundle runs without PyTorch."""
     return find(model, task).load(device, threads, max_length)
 
 

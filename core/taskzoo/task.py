@@ -65,6 +65,8 @@ class Task:
     """Calls that the task's models have besides `predict`. Each takes the `Model` first."""
     evaluate_options: type = NoOptions
     """Gives `evaluate` further flags and keywords."""
+    hub_tags: tuple[str, ...] = ()
+    """The Hub's pipeline tags of its models, such as "fill-mask", by which `taskzoo models --search` filters."""
 
 
 def input_of(row: Record) -> Any:

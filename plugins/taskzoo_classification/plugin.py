@@ -1,5 +1,8 @@
 """The classification task's hooks."""
 
+from pathlib import Path
+from typing import TYPE_CHECKING
+
 from taskzoo import (
     TEXT,
     EvaluateRequest,
@@ -12,6 +15,7 @@ from taskzoo import (
     Source,
     Task,
     TrainRequest,
+    ZooModel,
     hookimpl,
     needs_extra,
 )
@@ -19,6 +23,10 @@ from taskzoo_classification.data import PAIRS, read_samples
 from taskzoo_classification.evaluate import score_classifier
 from taskzoo_classification.predict import ClassificationOptions, ClassificationPipeline, labels, rank
 from taskzoo_classification.train_options import ClassificationTrainOptions
+from taskzoo_classification.zoo import MODELS
+
+if TYPE_CHECKING:
+    from taskzoo.testing import Kit
 
 
 def _recognise(source: Source) -> Fit:
@@ -31,6 +39,7 @@ def task() -> Task:
         summary="Classes, or one score, for a text or a pair; reranking",
         recognise=_recognise,
         samples=read_samples,
+        hub_tags=("text-classification", "text-ranking", "zero-shot-classification"),
         default_base="distilbert/distilbert-base-uncased",
         inputs=(PAIRS, TEXT),
         options=ClassificationOptions,
@@ -63,3 +72,15 @@ def export(request: ExportRequest) -> Export:
         from taskzoo_classification.export import describe
 
     return describe(request)
+
+
+@hookimpl
+def models() -> list[ZooModel]:
+    return MODELS
+
+
+@hookimpl
+def kit(folder: Path) -> "Kit":
+    from taskzoo_classification.kit import make_kit
+
+    return make_kit(folder)

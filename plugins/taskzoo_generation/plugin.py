@@ -1,5 +1,8 @@
 """The generation task's hooks."""
 
+from pathlib import Path
+from typing import TYPE_CHECKING
+
 from taskzoo import (
     TEXT,
     EvaluateRequest,
@@ -12,6 +15,7 @@ from taskzoo import (
     Source,
     Task,
     TrainRequest,
+    ZooModel,
     hookimpl,
     needs_extra,
 )
@@ -20,6 +24,10 @@ from taskzoo_generation.evaluate import score
 from taskzoo_generation.predict import GenerationPipeline, likelihood, stream
 from taskzoo_generation.sampling import GenerationOptions
 from taskzoo_generation.train_options import GenerationTrainOptions
+from taskzoo_generation.zoo import MODELS
+
+if TYPE_CHECKING:
+    from taskzoo.testing import Kit
 
 
 def _recognise(source: Source) -> Fit:
@@ -32,6 +40,7 @@ def task() -> Task:
         summary="Continue a text or a chat",
         recognise=_recognise,
         samples=read_samples,
+        hub_tags=("text-generation",),
         default_base="HuggingFaceTB/SmolLM2-135M-Instruct",
         inputs=(CHATS, PROMPTS, TEXT),
         options=GenerationOptions,
@@ -64,3 +73,15 @@ def export(request: ExportRequest) -> Export:
         from taskzoo_generation.export import describe
 
     return describe(request)
+
+
+@hookimpl
+def models() -> list[ZooModel]:
+    return MODELS
+
+
+@hookimpl
+def kit(folder: Path) -> "Kit":
+    from taskzoo_generation.kit import make_kit
+
+    return make_kit(folder)

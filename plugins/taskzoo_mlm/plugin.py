@@ -1,5 +1,8 @@
 """The mlm task's hooks."""
 
+from pathlib import Path
+from typing import TYPE_CHECKING
+
 from taskzoo import (
     EvaluateRequest,
     Export,
@@ -11,6 +14,7 @@ from taskzoo import (
     Source,
     Task,
     TrainRequest,
+    ZooModel,
     hookimpl,
     needs_extra,
 )
@@ -18,6 +22,10 @@ from taskzoo_mlm.data import read_samples
 from taskzoo_mlm.evaluate import score_masked
 from taskzoo_mlm.predict import MlmOptions, MlmPipeline, recover
 from taskzoo_mlm.train_options import MlmTrainOptions
+from taskzoo_mlm.zoo import MODELS
+
+if TYPE_CHECKING:
+    from taskzoo.testing import Kit
 
 
 def _recognise(source: Source) -> Fit:
@@ -30,6 +38,7 @@ def task() -> Task:
         summary="Likely tokens for each mask",
         recognise=_recognise,
         samples=read_samples,
+        hub_tags=("fill-mask",),
         default_base="distilbert/distilbert-base-uncased",
         options=MlmOptions,
         train_options=MlmTrainOptions,
@@ -61,3 +70,15 @@ def export(request: ExportRequest) -> Export:
         from taskzoo_mlm.export import describe
 
     return describe(request)
+
+
+@hookimpl
+def models() -> list[ZooModel]:
+    return MODELS
+
+
+@hookimpl
+def kit(folder: Path) -> "Kit":
+    from taskzoo_mlm.kit import make_kit
+
+    return make_kit(folder)

@@ -1,5 +1,8 @@
 """The ner task's hooks."""
 
+from pathlib import Path
+from typing import TYPE_CHECKING
+
 from taskzoo import (
     TEXT,
     EvaluateRequest,
@@ -12,6 +15,7 @@ from taskzoo import (
     Source,
     Task,
     TrainRequest,
+    ZooModel,
     hookimpl,
     needs_extra,
 )
@@ -19,6 +23,10 @@ from taskzoo.head_options import HeadTrainOptions
 from taskzoo_ner.data import WORDS, read_samples
 from taskzoo_ner.evaluate import score_tagger
 from taskzoo_ner.predict import NerPipeline
+from taskzoo_ner.zoo import MODELS
+
+if TYPE_CHECKING:
+    from taskzoo.testing import Kit
 
 
 def _recognise(source: Source) -> Fit:
@@ -31,6 +39,7 @@ def task() -> Task:
         summary="Named entities, or a tag for each word",
         recognise=_recognise,
         samples=read_samples,
+        hub_tags=("token-classification",),
         default_base="distilbert/distilbert-base-cased",
         inputs=(TEXT, WORDS),
         train_options=HeadTrainOptions,
@@ -61,3 +70,15 @@ def export(request: ExportRequest) -> Export:
         from taskzoo_ner.export import describe
 
     return describe(request)
+
+
+@hookimpl
+def models() -> list[ZooModel]:
+    return MODELS
+
+
+@hookimpl
+def kit(folder: Path) -> "Kit":
+    from taskzoo_ner.kit import make_kit
+
+    return make_kit(folder)

@@ -1,5 +1,8 @@
 """The qa task's hooks."""
 
+from pathlib import Path
+from typing import TYPE_CHECKING
+
 from taskzoo import (
     EvaluateRequest,
     Export,
@@ -11,6 +14,7 @@ from taskzoo import (
     Source,
     Task,
     TrainRequest,
+    ZooModel,
     hookimpl,
     needs_extra,
 )
@@ -18,6 +22,10 @@ from taskzoo.head_options import HeadTrainOptions
 from taskzoo_qa.data import QUESTIONS, read_samples
 from taskzoo_qa.evaluate import score_reader
 from taskzoo_qa.predict import QaOptions, QaPipeline
+from taskzoo_qa.zoo import MODELS
+
+if TYPE_CHECKING:
+    from taskzoo.testing import Kit
 
 
 def _recognise(source: Source) -> Fit:
@@ -30,6 +38,7 @@ def task() -> Task:
         summary="The span of a context that answers a question",
         recognise=_recognise,
         samples=read_samples,
+        hub_tags=("question-answering",),
         default_base="distilbert/distilbert-base-uncased",
         inputs=(QUESTIONS,),
         options=QaOptions,
@@ -61,3 +70,15 @@ def export(request: ExportRequest) -> Export:
         from taskzoo_qa.export import describe
 
     return describe(request)
+
+
+@hookimpl
+def models() -> list[ZooModel]:
+    return MODELS
+
+
+@hookimpl
+def kit(folder: Path) -> "Kit":
+    from taskzoo_qa.kit import make_kit
+
+    return make_kit(folder)
