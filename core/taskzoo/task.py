@@ -19,6 +19,7 @@ from taskzoo.text import TextEncoder, check_text
 from taskzoo.train_request import TrainOptions
 from taskzoo.train_request import TrainRequest as TrainRequest
 from taskzoo.usage import record
+from taskzoo.wire import Wire
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -67,6 +68,8 @@ class Task:
     """Gives `evaluate` further flags and keywords."""
     hub_tags: tuple[str, ...] = ()
     """The Hub's pipeline tags of its models, such as "fill-mask", by which `taskzoo models --search` filters."""
+    wire: type[Wire] = Wire
+    """How the task looks over HTTP. The default serves any task."""
 
 
 def input_of(row: Record) -> Any:

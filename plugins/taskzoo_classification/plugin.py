@@ -23,6 +23,7 @@ from taskzoo_classification.data import PAIRS, read_samples
 from taskzoo_classification.evaluate import score_classifier
 from taskzoo_classification.predict import ClassificationOptions, ClassificationPipeline, labels, rank
 from taskzoo_classification.train_options import ClassificationTrainOptions
+from taskzoo_classification.wire import ClassificationWire
 from taskzoo_classification.zoo import MODELS
 
 if TYPE_CHECKING:
@@ -39,6 +40,7 @@ def task() -> Task:
         summary="Classes, or one score, for a text or a pair; reranking",
         recognise=_recognise,
         samples=read_samples,
+        wire=ClassificationWire,
         hub_tags=("text-classification", "text-ranking", "zero-shot-classification"),
         default_base="distilbert/distilbert-base-uncased",
         inputs=(PAIRS, TEXT),

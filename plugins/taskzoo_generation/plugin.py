@@ -24,6 +24,7 @@ from taskzoo_generation.evaluate import score
 from taskzoo_generation.predict import GenerationPipeline, likelihood, stream
 from taskzoo_generation.sampling import GenerationOptions
 from taskzoo_generation.train_options import GenerationTrainOptions
+from taskzoo_generation.wire import GenerationWire
 from taskzoo_generation.zoo import MODELS
 
 if TYPE_CHECKING:
@@ -40,6 +41,7 @@ def task() -> Task:
         summary="Continue a text or a chat",
         recognise=_recognise,
         samples=read_samples,
+        wire=GenerationWire,
         hub_tags=("text-generation",),
         default_base="HuggingFaceTB/SmolLM2-135M-Instruct",
         inputs=(CHATS, PROMPTS, TEXT),

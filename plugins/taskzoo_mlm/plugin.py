@@ -22,6 +22,7 @@ from taskzoo_mlm.data import read_samples
 from taskzoo_mlm.evaluate import score_masked
 from taskzoo_mlm.predict import MlmOptions, MlmPipeline, recover
 from taskzoo_mlm.train_options import MlmTrainOptions
+from taskzoo_mlm.wire import MlmWire
 from taskzoo_mlm.zoo import MODELS
 
 if TYPE_CHECKING:
@@ -38,6 +39,7 @@ def task() -> Task:
         summary="Likely tokens for each mask",
         recognise=_recognise,
         samples=read_samples,
+        wire=MlmWire,
         hub_tags=("fill-mask",),
         default_base="distilbert/distilbert-base-uncased",
         options=MlmOptions,

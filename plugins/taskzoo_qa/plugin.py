@@ -22,6 +22,7 @@ from taskzoo.head_options import HeadTrainOptions
 from taskzoo_qa.data import QUESTIONS, read_samples
 from taskzoo_qa.evaluate import score_reader
 from taskzoo_qa.predict import QaOptions, QaPipeline
+from taskzoo_qa.wire import QaWire
 from taskzoo_qa.zoo import MODELS
 
 if TYPE_CHECKING:
@@ -38,6 +39,7 @@ def task() -> Task:
         summary="The span of a context that answers a question",
         recognise=_recognise,
         samples=read_samples,
+        wire=QaWire,
         hub_tags=("question-answering",),
         default_base="distilbert/distilbert-base-uncased",
         inputs=(QUESTIONS,),
