@@ -34,7 +34,7 @@ def set_up() -> None:
     if not PYTHON.exists():
         venv.create(VENV, with_pip=True)
     run("pip", "install", "--quiet", TESTED_TORCH)
-    run("pip", "install", "--quiet", "--editable", ".[all]", *tomllib.loads(project)["dependency-groups"]["dev"])
+    run("pip", "install", "--quiet", "--editable", ".[all,ray]", *tomllib.loads(project)["dependency-groups"]["dev"])
     installed.write_text(project, "utf-8")
 
 
