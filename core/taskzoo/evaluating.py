@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
+from taskzoo import options as task_options
 from taskzoo.data import Data
 from taskzoo.errors import DataError
-from taskzoo.model import Model, ModelName, load
+from taskzoo.model import Model, ModelName, find
 from taskzoo.task import EvaluateRequest, Scores
 
 DataName = Data | str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -15,19 +17,22 @@ DataName = Data | str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 def evaluate(
     model: Model | ModelName,
-    data: DataName,
+    data: DataName = (),
     *,
     task: str | None = None,
     device: str = "cpu",
     threads: int | None = None,
     max_length: int | None = None,
+    **options: Any,
 ) -> Scores:
-    """Score a model on labelled data with its task's metrics."""
+    """Score a model on labelled data with its task's metrics. One of the task's `options` may stand for the data."""
     data = Data.of(data)
-    data.split()  # a missing file is found before the model is loaded
-    if not isinstance(model, Model):
-        model = load(model, task=task, device=device, threads=threads, max_length=max_length)
-    scores: Scores = model.plugin.call("evaluate", EvaluateRequest(model, data))
+    if data.sources or not options:
+        data.split()  # a missing file is found before the model is loaded
+    found = model if isinstance(model, Model) else find(model, task)
+    parsed: Any = task_options.parse(found.plugin.task.evaluate_options, options)
+    loaded = found if isinstance(found, Model) else found.load(device, threads, max_length)
+    scores: Scores = loaded.plugin.call("evaluate", EvaluateRequest(loaded, data, parsed))
     if not np.isfinite(scores.value):
         raise DataError(f"{scores.main} is not defined on {', '.join(data.sources)}. Use more, and more varied, data.")
     return scores

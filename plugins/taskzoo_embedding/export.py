@@ -106,6 +106,7 @@ def describe(request: ExportRequest) -> Export:
             "normalize": normalize,
             "prompts": {name: prompt or "" for name, prompt in model.prompts.items()},
             "default_prompt": model.default_prompt_name,
+            "pooling": "+".join(modes),
             "pool_prompt": pooling.include_prompt,
         },
     )

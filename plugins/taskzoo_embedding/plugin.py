@@ -1,5 +1,8 @@
 """The embedding task's hooks."""
 
+from pathlib import Path
+from typing import TYPE_CHECKING
+
 from taskzoo import (
     EvaluateRequest,
     Export,
@@ -11,12 +14,18 @@ from taskzoo import (
     Source,
     Task,
     TrainRequest,
+    ZooModel,
     hookimpl,
     needs_extra,
 )
 from taskzoo_embedding.data import read_samples
 from taskzoo_embedding.evaluate import score_pairs
 from taskzoo_embedding.predict import EmbeddingOptions, EmbeddingPipeline
+from taskzoo_embedding.wire import EmbeddingWire
+from taskzoo_embedding.zoo import MODELS
+
+if TYPE_CHECKING:
+    from taskzoo.testing import Kit
 
 
 def _recognise(source: Source) -> Fit:
@@ -37,8 +46,10 @@ def task() -> Task:
         summary="A vector for each text",
         recognise=_recognise,
         samples=read_samples,
+        hub_tags=("sentence-similarity", "feature-extraction"),
         default_base="sentence-transformers/all-MiniLM-L6-v2",
         options=EmbeddingOptions,
+        wire=EmbeddingWire,
     )
 
 
@@ -66,3 +77,15 @@ def export(request: ExportRequest) -> Export:
         from taskzoo_embedding.export import describe
 
     return describe(request)
+
+
+@hookimpl
+def models() -> list[ZooModel]:
+    return MODELS
+
+
+@hookimpl
+def kit(folder: Path) -> "Kit":
+    from taskzoo_embedding.kit import make_kit
+
+    return make_kit(folder)

@@ -1,15 +1,39 @@
 """`taskzoo evaluate`."""
 
+from contextlib import suppress
 from typing import Any
 
 import click
 
 from taskzoo.cli import common
+from taskzoo.cli.task_flags import given, option_flags
 
 
-@click.command()
+class _WithTaskFlags(click.Command):
+    """Also takes the evaluation flags of every installed task, so that they may stand before the model."""
+
+    def get_params(self, ctx: click.Context) -> list[click.Parameter]:
+        if "task_flags" not in ctx.meta:
+            ctx.meta["task_flags"] = self._task_flags()
+        return [*super().get_params(ctx), *ctx.meta["task_flags"]]
+
+    def _task_flags(self) -> list[click.Option]:
+        from taskzoo.errors import PluginError
+        from taskzoo.host import Host
+
+        host = Host()
+        flags: dict[str | None, click.Option] = {}
+        for task in host.names("task"):
+            with suppress(PluginError):  # It is reported if a model needs it.
+                for flag in option_flags(host.plugin(task).task.evaluate_options):
+                    flag.help = f"({task}) {flag.help}"
+                    flags.setdefault(flag.name, flag)
+        return list(flags.values())
+
+
+@click.command(cls=_WithTaskFlags)
 @click.argument("models", nargs=-1, required=True, metavar="MODEL...")
-@common.data_flag("Labelled data.", required=True)
+@common.data_flag("Labelled data.", required=False)
 @common.columns_flag
 @common.model_flags
 @common.json_flag
@@ -22,16 +46,24 @@ def evaluate(
     from taskzoo import evaluating
     from taskzoo.data import Data
     from taskzoo.model import find
+    from taskzoo.options import parse
     from taskzoo.usage import counting
 
     labelled = Data.of(data, columns)
-    labelled.split()  # a missing file, like a missing model, is found before any work is spent
-    task = settings.pop("task")
+    options = given(settings.items(), "option")
+    if not (data or options):
+        raise click.UsageError("Missing option '--data'.")
+    # A missing file, like a missing model or a wrong flag, is found before any work is spent.
+    if data:
+        labelled.split()
+    named = [find(name, settings["task"]) for name in models]
+    for found in named:
+        parse(found.plugin.task.evaluate_options, options)
     results = []
-    for found in [find(name, task) for name in models]:
-        model = found.load(**settings)
+    for found in named:
+        model = found.load(settings["device"], settings["threads"], settings["max_length"])
         with counting() as usage:
-            results.append(evaluating.evaluate(model, labelled))
+            results.append(evaluating.evaluate(model, labelled, **options))
         common.report_truncation(usage.truncated, model.max_length)
     if as_json:
         objects = [{"model": name, **asdict(scores)} for name, scores in zip(models, results, strict=True)]

@@ -2,12 +2,13 @@
 
 import gzip
 import io
+import logging
 import re
 import sys
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import IO, Any, TextIO
 
@@ -20,6 +21,12 @@ MAX_CHARS = 32_000_000
 _SHEET = re.compile(r"(.*\.xlsx(?:\.gz)?):([^:/\\]+)", re.IGNORECASE)
 _BAD_BYTE = re.compile("[\udc80-\udcff]")
 _SAVE_AS_UTF8 = 'Save it as UTF-8 (in a spreadsheet, as "CSV UTF-8").'
+
+
+@cache
+def warn_once(message: str) -> None:
+    """Of something left out of the data, which a command may read several times."""
+    logging.getLogger("taskzoo").warning(message)
 
 
 def name_of(source: str) -> str:

@@ -1,6 +1,5 @@
 """Makes records of the one sheet of an xlsx workbook that holds the data."""
 
-import logging
 import warnings
 import zipfile
 from collections.abc import Callable, Iterator
@@ -11,14 +10,12 @@ from itertools import chain, islice
 from typing import Any
 
 from taskzoo.data.delimited import Row
-from taskzoo.data.files import open_bytes, split_sheet
+from taskzoo.data.files import open_bytes, split_sheet, warn_once
 from taskzoo.data.matching import SAMPLE_ROWS, Layout, Wanted
 from taskzoo.data.shapes import BadRow, Record
 from taskzoo.data.tables import Table, read_table
 from taskzoo.data.values import CONVERTERS, Converter, show
 from taskzoo.errors import DataError, TaskzooError, needs_extra
-
-log = logging.getLogger("taskzoo")
 
 MAX_UNPACKED_BYTES = 2_000_000_000
 
@@ -53,14 +50,8 @@ def workbook_records(source: str, wanted: Wanted) -> Iterator[Record | BadRow]:
             raise DataError(f"{path} has data on the sheets {show(fitting)}. Name one, as in '{path}:{fitting[0]}'.")
         for name in fitting:
             if others := [other for other in (*readers, *errors) if other != name]:
-                _notice(f"Reading the sheet {show(name)} of {path}, and not {show(others)}")
+                warn_once(f"Reading the sheet {show(name)} of {path}, and not {show(others)}")
             yield from readers[name][1]
-
-
-@cache
-def _notice(message: str) -> None:
-    """Once, since a command may read its data several times."""
-    log.warning(message)
 
 
 @contextmanager
