@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from rich.console import RenderableType
     from torch import nn
 
+    from taskzoo.adopting import Adoption
     from taskzoo.engine import Engine
 
 
@@ -70,6 +71,8 @@ class Task:
     """The Hub's pipeline tags of its models, such as "fill-mask", by which `taskzoo models --search` filters."""
     wire: type[Wire] = Wire
     """How the task looks over HTTP. The default serves any task."""
+    adopt: Callable[[Source], Adoption] | None = None
+    """Describes, from its files alone, a model that has only Optimum's ONNX graph."""
 
 
 def input_of(row: Record) -> Any:

@@ -22,6 +22,7 @@ from taskzoo import (
 from taskzoo_classification.data import PAIRS, read_samples
 from taskzoo_classification.evaluate import score_classifier
 from taskzoo_classification.predict import ClassificationOptions, ClassificationPipeline, labels, rank
+from taskzoo_classification.settings import adopt
 from taskzoo_classification.train_options import ClassificationTrainOptions
 from taskzoo_classification.wire import ClassificationWire
 from taskzoo_classification.zoo import MODELS
@@ -41,6 +42,7 @@ def task() -> Task:
         recognise=_recognise,
         samples=read_samples,
         wire=ClassificationWire,
+        adopt=adopt,
         hub_tags=("text-classification", "text-ranking", "zero-shot-classification"),
         default_base="distilbert/distilbert-base-uncased",
         inputs=(PAIRS, TEXT),

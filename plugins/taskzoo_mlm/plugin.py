@@ -21,6 +21,7 @@ from taskzoo import (
 from taskzoo_mlm.data import read_samples
 from taskzoo_mlm.evaluate import score_masked
 from taskzoo_mlm.predict import MlmOptions, MlmPipeline, recover
+from taskzoo_mlm.settings import adopt
 from taskzoo_mlm.train_options import MlmTrainOptions
 from taskzoo_mlm.wire import MlmWire
 from taskzoo_mlm.zoo import MODELS
@@ -40,6 +41,7 @@ def task() -> Task:
         recognise=_recognise,
         samples=read_samples,
         wire=MlmWire,
+        adopt=adopt,
         hub_tags=("fill-mask",),
         default_base="distilbert/distilbert-base-uncased",
         options=MlmOptions,

@@ -23,6 +23,7 @@ from taskzoo.head_options import HeadTrainOptions
 from taskzoo_ner.data import WORDS, read_samples
 from taskzoo_ner.evaluate import score_tagger
 from taskzoo_ner.predict import NerPipeline
+from taskzoo_ner.settings import adopt
 from taskzoo_ner.wire import NerWire
 from taskzoo_ner.zoo import MODELS
 
@@ -41,6 +42,7 @@ def task() -> Task:
         recognise=_recognise,
         samples=read_samples,
         wire=NerWire,
+        adopt=adopt,
         hub_tags=("token-classification",),
         default_base="distilbert/distilbert-base-cased",
         inputs=(TEXT, WORDS),

@@ -22,6 +22,7 @@ from taskzoo.head_options import HeadTrainOptions
 from taskzoo_qa.data import QUESTIONS, read_samples
 from taskzoo_qa.evaluate import score_reader
 from taskzoo_qa.predict import QaOptions, QaPipeline
+from taskzoo_qa.settings import adopt
 from taskzoo_qa.wire import QaWire
 from taskzoo_qa.zoo import MODELS
 
@@ -40,6 +41,7 @@ def task() -> Task:
         recognise=_recognise,
         samples=read_samples,
         wire=QaWire,
+        adopt=adopt,
         hub_tags=("question-answering",),
         default_base="distilbert/distilbert-base-uncased",
         inputs=(QUESTIONS,),
