@@ -47,6 +47,7 @@ from taskzoo.text import TextEncoder, check_text, windows
 from taskzoo.train_request import TrainOptions, TrainRequest
 from taskzoo.training import Checkpoint, train
 from taskzoo.usage import TruncationWarning, Usage, counting
+from taskzoo.wire import Wire, WireRequest
 from taskzoo.zoo import ZooModel
 
 __all__ = [
@@ -104,6 +105,8 @@ __all__ = [
     "TrainRequest",
     "TruncationWarning",
     "Usage",
+    "Wire",
+    "WireRequest",
     "ZooModel",
     "assemble",
     "calibration_texts",
