@@ -1,10 +1,11 @@
 """The public names, all reached as `taskzoo.NAME`."""
 
+from taskzoo.adopting import Adoption
 from taskzoo.agreement import Measure, plain
 from taskzoo.bundle import Bundle
 from taskzoo.data import TEXT, Column, Data, Record, Shape
 from taskzoo.decoder import Decoder, Feed, HostLogits, Logits
-from taskzoo.engine import Candidate, Engine, EngineRequest, Target, TargetRequest
+from taskzoo.engine import Candidate, DeviceError, Engine, EngineRequest, Target, TargetRequest
 from taskzoo.errors import (
     BundleError,
     DataError,
@@ -53,6 +54,7 @@ from taskzoo.zoo import ZooModel
 __all__ = [
     "API_VERSION",
     "TEXT",
+    "Adoption",
     "Axis",
     "Batch",
     "Bundle",
@@ -63,6 +65,7 @@ __all__ = [
     "Data",
     "DataError",
     "Decoder",
+    "DeviceError",
     "Engine",
     "EngineRequest",
     "EvaluateRequest",

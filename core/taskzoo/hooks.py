@@ -1,4 +1,7 @@
-"""The pluggy hooks. A task plugin implements the first five, and may add the others; a watcher wraps any of them."""
+"""The pluggy hooks. A task plugin implements the first five, and may add the others; a watcher wraps any of them.
+
+An implementation takes only the arguments that it wants. `task` is the task's name, for watchers.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +11,7 @@ from typing import TYPE_CHECKING
 
 import pluggy
 
+from taskzoo.bundle import Bundle
 from taskzoo.task import EvaluateRequest, Export, ExportRequest, Pipeline, PipelineRequest, Scores, Task, TrainRequest
 from taskzoo.zoo import ZooModel
 
@@ -21,7 +25,7 @@ API_VERSION = 1
 """Rises only with a change that would break plugins. A plugin states the one it was written for as `TASKZOO_API`."""
 
 REQUIRED_HOOKS = ("task", "pipeline", "train", "evaluate", "export")
-HOOKS = (*REQUIRED_HOOKS, "models", "kit")
+HOOKS = (*REQUIRED_HOOKS, "models", "kit", "exported")
 
 
 @hookspec(firstresult=True)
@@ -30,22 +34,22 @@ def task() -> Task | None:
 
 
 @hookspec(firstresult=True)
-def pipeline(request: PipelineRequest) -> Pipeline | None:
+def pipeline(request: PipelineRequest, task: str) -> Pipeline | None:
     """Make the pipeline that turns inputs into results. It must not import torch."""
 
 
 @hookspec(firstresult=True)
-def train(request: TrainRequest) -> float | None:
+def train(request: TrainRequest, task: str) -> float | None:
     """Write a trained checkpoint into `request.output`, and return the mean training loss."""
 
 
 @hookspec(firstresult=True)
-def evaluate(request: EvaluateRequest) -> Scores | None:
+def evaluate(request: EvaluateRequest, task: str) -> Scores | None:
     """Score anything that predicts: a checkpoint, a bundle or a candidate of the gate."""
 
 
 @hookspec(firstresult=True)
-def export(request: ExportRequest) -> Export | None:
+def export(request: ExportRequest, task: str) -> Export | None:
     """Load a checkpoint and describe it."""
 
 
@@ -57,3 +61,8 @@ def models(task: str) -> Sequence[ZooModel] | None:
 @hookspec(firstresult=True)
 def kit(folder: Path) -> Kit | None:
     """Write a tiny problem for the contract suite into an empty folder."""
+
+
+@hookspec
+def exported(bundle: Bundle, task: str) -> None:
+    """Hear that a bundle has passed the gate and is in its place."""

@@ -29,7 +29,7 @@ class Plugin:
     manager: pluggy.PluginManager
 
     def call(self, hook: str, request: object) -> Any:
-        answer = getattr(self.manager.hook, hook)(request=request)
+        answer = getattr(self.manager.hook, hook)(request=request, task=self.name)
         if answer is None:
             raise PluginError(
                 f"The '{hook}' hook of the task '{self.name}' returned nothing. "
@@ -78,7 +78,7 @@ class Host:
         except Exception as error:
             raise PluginError(
                 f"The {kind} '{name}' of the package {package_of(entry)[0]} failed to load "
-                f"({type(error).__name__}: {error}). Repair or uninstall that package."
+                f"({type(error).__name__}: {error}). {mistakes.import_remedy(error)}"
             ) from error
 
     def plugin(self, name: str) -> Plugin:

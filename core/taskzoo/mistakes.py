@@ -1,4 +1,4 @@
-"""The usual mistakes in a plugin's module. Each function returns those of one kind, with their remedies.
+"""The usual mistakes in a plugin's module. Each comes with its remedy.
 
 pluggy lets most of these pass in silence, and the plugin then fails far from the cause.
 """
@@ -11,6 +11,17 @@ from typing import Any
 import pluggy
 
 from taskzoo import hooks
+
+
+def import_remedy(error: Exception) -> str:
+    """A plugin for another API version tends to fail at its imports, before its version can be read."""
+    module = error.name if isinstance(error, ImportError) else getattr(getattr(error, "obj", None), "__name__", "")
+    if str(module).partition(".")[0] == "taskzoo":
+        return (
+            f"This taskzoo, with plugin API version {hooks.API_VERSION}, has no such name. "
+            "Check its spelling, or upgrade taskzoo."
+        )
+    return "Repair or uninstall that package."
 
 
 def api_version(module: object) -> list[str]:
@@ -67,11 +78,11 @@ def hook_arguments(module: object) -> list[str]:
                 fault = "is keyword-only" if each.default is each.empty else "has a default"
                 found.append(
                     f"The argument '{each.name}' of the hook '{name}' {fault}, so pluggy would never pass it. "
-                    f"Write `def {name}({', '.join(offered)}):`."
+                    f"Write it plainly: `def {name}({each.name}):`."
                 )
             elif each.name not in (*offered, "self") and each.default is each.empty and not _variadic(each):
                 found.append(
-                    f"The hook '{name}' has no argument '{each.name}'. Write `def {name}({', '.join(offered)}):`."
+                    f"The hook '{name}' has no argument '{each.name}'. It can take: {', '.join(offered) or 'none'}."
                 )
     return found
 

@@ -1,9 +1,16 @@
-"""The public names for the torch side of a plugin. Import this only inside `train` and `export`."""
+"""The public names for the torch side of a plugin. Import this only inside `train`, `export` and `kit`."""
 
-from taskzoo.errors import needs_extra
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from taskzoo.errors import PluginError, needs_extra
+from taskzoo.rows import Axis, Floats, Rows
+from taskzoo.samples import calibration_texts, gate_texts
+from taskzoo.task import Export, Reference
+from taskzoo.train_request import TrainRequest
 
 with needs_extra("export", "Opening a checkpoint"):
-    from taskzoo.finetune import IGNORED, examples_of, finetune, open_base, save, set_labels
+    from taskzoo.finetune import IGNORED, Loss, examples_of, finetune, open_base, saver, set_labels
     from taskzoo.heads import network_of
     from taskzoo.pretrained import Pretrained, labels_of, open_pretrained, tokenizer_json
     from taskzoo.stock import Stock
@@ -12,13 +19,56 @@ __all__ = [
     "IGNORED",
     "Pretrained",
     "Stock",
-    "examples_of",
-    "finetune",
+    "describe",
     "labels_of",
-    "network_of",
     "open_base",
     "open_pretrained",
-    "save",
     "set_labels",
-    "tokenizer_json",
+    "train",
 ]
+
+
+def train(
+    request: TrainRequest, base: Pretrained, rows: Rows, *, loss: Loss | None = None, **per_row: Iterable[Any]
+) -> float:
+    """Train on rows, write the checkpoint, and return the mean loss: by default the model's own.
+
+    Each keyword, such as `labels`, has a value for each row, and reaches the model's forward under its name.
+    """
+    examples = examples_of(base, rows, **per_row)
+    return finetune(request, base.model, examples, loss, save=saver(request, base.model, base.tokenizer))
+
+
+def describe(
+    base: Pretrained,
+    axis: Axis = "item",
+    *,
+    reference: Reference | None = None,
+    calibration: Sequence[Any] | None = None,
+    samples: Sequence[Any] | None = None,
+    settings: Mapping[str, Any] | None = None,
+) -> Export:
+    """A transformers model with a head, as the `export` hook returns it.
+
+    The defaults suit a task whose inputs are texts and whose `observe` gives each one's logits. An "item" head that
+    reads only the first token is run on that token alone, so its pipeline calls `self.run(rows.at(rows.starts))`.
+    """
+    if reference is None and axis != "item":
+        raise PluginError(f"A network of the axis '{axis}' needs a reference of its own. Subclass modeling.Stock.")
+    return Export(
+        network=network_of(base, axis),
+        tokenizer_json=tokenizer_json(base.tokenizer),
+        max_length=base.max_length,
+        reference=reference or _TextLogits(base),
+        calibration=calibration_texts() if calibration is None else calibration,
+        samples=gate_texts() if samples is None else samples,
+        settings=settings or {},
+    )
+
+
+class _TextLogits(Stock):
+    def observe(self, inputs: Sequence[str]) -> list[Floats]:
+        return self.logits_for(inputs)
+
+    def predict(self, inputs: Sequence[str], batch_size: int) -> object:
+        return self.logits_for(inputs, batch_size=batch_size)

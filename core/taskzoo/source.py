@@ -18,6 +18,8 @@ log = logging.getLogger("taskzoo")
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "[0-9]*_*/pytorch_model.bin"]
 _OTHER_RUNTIMES = ["onnx/*", "openvino/*", "coreml/*"]
+_WEIGHTS = ["*.safetensors", "pytorch_model*.bin"]
+_OPTIMUM_GRAPH = ["model.onnx*", "onnx/model.onnx*"]
 _trusting = ContextVar("trusting", default=False)
 
 
@@ -119,13 +121,13 @@ def _from_hub(name: str) -> Source:
 def _download(repo_id: str) -> Path:
     from huggingface_hub import snapshot_download
 
-    def fetch(weights: str) -> Path:
-        wanted = [*_SMALL_FILES, weights, *(["*.py"] if _trusting.get() else [])]
-        return Path(snapshot_download(repo_id, allow_patterns=wanted, ignore_patterns=_OTHER_RUNTIMES))
-
+    small = [*_SMALL_FILES, *(["*.py"] if _trusting.get() else [])]
     try:
-        folder = fetch("*.safetensors")
-        return folder if any(folder.glob("*.safetensors")) else fetch("pytorch_model*.bin")
+        for weights in _WEIGHTS:
+            folder = Path(snapshot_download(repo_id, allow_patterns=[*small, weights], ignore_patterns=_OTHER_RUNTIMES))
+            if any(folder.glob(weights)):
+                return folder
+        return Path(snapshot_download(repo_id, allow_patterns=_OPTIMUM_GRAPH))
     except Exception as error:  # the Hub's client raises its HTTP library's errors as they are
         if isinstance(error, OSError) and error.strerror and error.filename:
             raise OutputError(f"Cannot store {repo_id} at {error.filename}: {error.strerror}.") from error

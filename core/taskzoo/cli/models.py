@@ -96,4 +96,4 @@ def _size(parameters: int | None) -> str:
 
 
 def _languages(codes: Sequence[str]) -> str:
-    return ", ".join(codes) if len(codes) <= _LANGUAGES_SHOWN else str(len(codes))
+    return ", ".join(codes) if len(codes) <= _LANGUAGES_SHOWN else f"{len(codes)} languages"
