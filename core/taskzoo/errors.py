@@ -48,5 +48,27 @@ def needs_extra(extra: str, purpose: str) -> Iterator[None]:
     except ModuleNotFoundError as error:
         raise MissingExtraError(
             f"{purpose} needs the package '{error.name}', which is not installed. "
-            f"Install taskzoo's '{extra}' extra: run `pip install '.[{extra}]'` in the taskzoo checkout."
+            f"Install taskzoo's '{extra}' extra: {install_command(extra)}"
         ) from error
+
+
+def install_command(extra: str) -> str:
+    """Names the place that this copy came from, so that the command fetches no other package of the same name."""
+    import json
+    from importlib.metadata import distribution
+    from pathlib import Path
+    from urllib.parse import urlsplit
+    from urllib.request import url2pathname
+
+    installed = distribution("taskzoo")
+    pip = "uv pip" if (installed.read_text("INSTALLER") or "").strip() == "uv" else "pip"
+    origin = json.loads(installed.read_text("direct_url.json") or "{}")
+    url = urlsplit(origin.get("url", ""))
+    if vcs := origin.get("vcs_info"):
+        return f'{pip} install "taskzoo[{extra}] @ {vcs["vcs"]}+{origin["url"]}@{vcs["commit_id"]}"'
+    if url.scheme not in ("", "file"):
+        return f'{pip} install "taskzoo[{extra}] @ {origin["url"]}"'
+    if url.scheme and (path := Path(url2pathname(url.path))).exists():
+        return f'{pip} install {"-e " * origin.get("dir_info", {}).get("editable", False)}"{path}[{extra}]"'
+    # The copy that is installed meets this, so only the extra's libraries are fetched.
+    return f'{pip} install "taskzoo[{extra}]=={installed.version}"'

@@ -1,6 +1,11 @@
 """Writes results a chunk at a time, so that memory does not grow with the input."""
 
-from collections.abc import Callable, Iterable, Sequence
+import csv
+import io
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -14,9 +19,42 @@ from taskzoo.publish import staged_file
 Chunks = Iterable[tuple[Sequence[Any], Any]]
 """Inputs and their results."""
 
+# What a spreadsheet takes for the start of a formula, unless the whole cell is a number.
+_FORMULA = re.compile(r"[\t\r]|\s*[=+@＝＋＠－-]")
+_NUMBER = re.compile(r" *[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)? *", re.ASCII)
+
 
 def json_bytes(value: Any) -> bytes:
     return orjson.dumps(value, default=plain, option=orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE)
+
+
+def json_text(value: Any) -> str:
+    return json_bytes(value)[:-1].decode()
+
+
+def is_vectors(results: Any) -> bool:
+    return isinstance(results, np.ndarray) and results.ndim == 2
+
+
+@contextmanager
+def csv_writer(file: BinaryIO, delimiter: str) -> Iterator[Callable[[Iterable[str | None]], None]]:
+    """A function that writes one row. Text that a spreadsheet would run as a formula gets an apostrophe first."""
+    text = io.TextIOWrapper(file, "utf-8", "backslashreplace", newline="")
+    writer = csv.writer(text, delimiter=delimiter)
+    try:
+        yield lambda cells: writer.writerow(
+            f"'{cell}" if cell and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell) else cell for cell in cells
+        )
+    finally:
+        text.detach()
+
+
+def _write_table(chunks: Chunks, file: BinaryIO, delimiter: str) -> None:
+    with csv_writer(file, delimiter) as write_row:
+        write_row(("input", "result"))
+        for inputs, results in chunks:
+            for item, result in zip(inputs, results, strict=True):
+                write_row((item if isinstance(item, str) else json_text(item), json_text(result)))
 
 
 def write_jsonl(chunks: Chunks, file: BinaryIO) -> None:
@@ -49,10 +87,10 @@ def _write_parquet(chunks: Chunks, file: BinaryIO) -> None:
     try:
         for inputs, results in chunks:
             # Only arrays have a type that the first chunk settles; other results are stored as JSON text.
-            if isinstance(results, np.ndarray) and results.ndim == 2:
+            if is_vectors(results):
                 column = pa.FixedSizeListArray.from_arrays(results.ravel(), results.shape[1])
             else:
-                column = pa.array([json_bytes(result)[:-1].decode() for result in results])
+                column = pa.array([json_text(result) for result in results])
             table = pa.table({"input": plain(inputs), "result": column})
             writer = writer or pq.ParquetWriter(file, table.schema, use_dictionary=False)
             writer.write_table(table)
@@ -65,6 +103,8 @@ _WRITERS: dict[str, Callable[[Chunks, BinaryIO], None]] = {
     ".jsonl": write_jsonl,
     ".npy": _write_npy,
     ".parquet": _write_parquet,
+    ".csv": partial(_write_table, delimiter=","),
+    ".tsv": partial(_write_table, delimiter="\t"),
 }
 
 
@@ -72,6 +112,9 @@ def write_file(chunks: Chunks, path: Path) -> None:
     """The file appears only when it is complete."""
     write = _WRITERS.get(path.suffix.lower())
     if write is None or path.is_dir():
-        raise OutputError(f"Cannot write results to {path}. Name a file that ends in {', '.join(_WRITERS)}.")
+        raise OutputError(
+            f"Cannot write results to {path}. Name a file that ends in {', '.join(_WRITERS)}, "
+            "or with --input a folder that ends in /."
+        )
     with staged_file(path) as staged, staged.open("wb") as file:
         write(chunks, file)

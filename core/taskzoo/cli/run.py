@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +22,7 @@ if TYPE_CHECKING:
 
 _CHUNK_CHARS = 400_000
 """With long texts, chunks end here, which keeps the progress bar moving."""
+_LOG_EVERY_S = 60
 
 
 def _flags(ctx: click.Context, values: dict[str, Any]) -> list[click.Option]:
@@ -34,21 +38,51 @@ def _flags(ctx: click.Context, values: dict[str, Any]) -> list[click.Option]:
     return [*fields, *option_flags(task.options)]
 
 
+def _job_flags(command: common.F) -> common.F:
+    flags: dict[str, dict[str, Any]] = {
+        "ray": {
+            "is_flag": False,
+            "flag_value": "local",
+            "metavar": "[ADDRESS]",
+            "help": "run on Ray, at this address or in a cluster of its own on this machine.",
+        },
+        "ray_workers": {"type": click.IntRange(1), "help": "how many. By default, as many as Ray has room for."},
+        "output_format": {
+            "type": click.Choice(["parquet", "jsonl", "csv", "tsv"]),
+            "help": "by default, each input file's own.",
+        },
+        "result_column": {"metavar": "NAME", "help": "name the new columns NAME and NAME_error.  [default: result]"},
+        "allow_bad_rows": {"is_flag": True, "default": None, "help": "exit with 0 even if some rows have no result."},
+        "part_rows": {"type": click.IntRange(1), "help": "save the work after this many rows."},
+    }
+    for name, settings in reversed(flags.items()):
+        settings["help"] = f"For a folder: {settings['help']}"
+        command = click.option(f"--{name.replace('_', '-')}", f"task_job_{name}", **settings)(command)
+    return command
+
+
 @click.command(cls=TaskCommand, task_flags=_flags)
 @click.argument("model")
 @click.argument("texts", nargs=-1, metavar="[TEXT]...")
 @click.option("--input", "sources", multiple=True, metavar="FILE", help="A file or folder of any size, or - for stdin.")
-@click.option("--output", "-o", type=click.Path(path_type=Path), help="A .jsonl, .parquet or .npy file.")
+@click.option(
+    "--output",
+    "-o",
+    "destination",
+    type=click.Path(),
+    help="A .jsonl, .parquet, .csv, .tsv or .npy file. Or a folder, for a job that keeps every column and resumes.",
+)
 @common.columns_flag
 @common.model_flags
 @common.json_flag
+@_job_flags
 @click.pass_context
 def run(
     ctx: click.Context,
     /,
     texts: tuple[str, ...],
     sources: tuple[str, ...],
-    output: Path | None,
+    destination: str | None,
     columns: dict[str, str],
     device: str,
     threads: int | None,
@@ -56,7 +90,7 @@ def run(
     as_json: bool,
     **rest: Any,
 ) -> None:
-    """Run a model on some text, or on a file.
+    """Run a model on some text, a file or a folder of shards.
 
     `taskzoo run MODEL --help` also lists the options of the model's task.
     """
@@ -67,6 +101,20 @@ def run(
     fields, options = given(rest.items(), "field"), given(rest.items(), "option")
     if sum(map(bool, (texts, fields, sources))) != 1:
         raise click.UsageError("Give the input in one way: as TEXT, with --input FILE, or with the task's own flags.")
+    output, job = Path(destination) if destination else None, given(rest.items(), "job")
+    if output and sources and (output.is_dir() or not output.suffix or str(destination).endswith(("/", os.sep))):
+        found = ctx.meta["found"]
+        settings = {"options": options, "device": device, "threads": threads, "max_length": max_length, **job}
+        with _progress() as show:
+            report = found.host.load("runner", "bulk")(
+                found, Data.of(sources, columns), output, progress=show, **settings
+            )
+        if as_json:
+            common.show_json(report)
+        click.echo(f"{output} holds the results of {report.rows:,} rows.", err=True)
+        return
+    if job:
+        raise click.UsageError(f"--{min(job).replace('_', '-')} needs --input, and a folder as --output.")
     if output and output.exists() and any(Path(each).exists() and output.samefile(each) for each in sources):
         raise OutputError(f"{output} is the input too, and would be lost. Choose another --output.")
     model: Model = ctx.meta["found"].load(device, threads, max_length)
@@ -102,29 +150,55 @@ def _pieces(model: Model, inputs: Sequence[Any], options: dict[str, Any]) -> Ite
     return model.pipeline.pieces(item, parse(model.plugin.task.options, options))
 
 
-def _batches(model: Model, data: Data) -> Iterator[Sequence[Any]]:
+@contextmanager
+def _progress() -> Iterator[Callable[[int, int | None], None]]:
+    """A function that shows the rows done and the rows in all: as a bar, or in a log as a line a minute."""
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
+    columns, console = (*Progress.get_default_columns(), MofNCompleteColumn()), Console(stderr=True)
+    # One part of a slow model can take minutes, and the estimate needs several.
+    progress = Progress(
+        *columns, console=console, redirect_stdout=False, refresh_per_second=2, speed_estimate_period=600
+    )
+    logged = time.monotonic()
+
+    def show(done: int, total: int | None) -> None:
+        nonlocal logged
+        if not progress.task_ids:
+            progress.add_task("Running", total=total, completed=done)
+            progress.start()
+        progress.update(progress.task_ids[0], completed=done)
+        if not console.is_terminal and time.monotonic() - logged > _LOG_EVERY_S:
+            logged = time.monotonic()
+            click.echo(f"Done {done:,}{f' of {total:,}' if total else ''} rows.", err=True)
+
+    try:
+        yield show
+    finally:
+        if progress.task_ids:
+            progress.stop()
+
+
+def _batches(model: Model, data: Data) -> Iterator[Sequence[Any]]:
     from taskzoo.model import CHUNK_ITEMS
 
     # A first pass finds a bad row before any work is spent, and gives the total. A pipe can be read only once.
     again = all(Path(source).is_file() or Path(source).is_dir() for source in data.sources)
     total = sum(1 for _ in _inputs(model, data)) if again else None
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(*columns, console=Console(stderr=True), redirect_stdout=False, refresh_per_second=2) as progress:
-        bar = progress.add_task("Running", total=total)
+    with _progress() as show:
+        show(0, total)
         batch, chars = [], 0
-        for item in _inputs(model, data):
+        for done, item in enumerate(_inputs(model, data), 1):
             batch.append(item)
             chars += len(str(item))
             if len(batch) == CHUNK_ITEMS or chars > _CHUNK_CHARS:
                 yield batch
-                progress.advance(bar, len(batch))
+                show(done, total)
                 batch, chars = [], 0
         if batch:
             yield batch
-            progress.advance(bar, len(batch))
+            show(done, total)
 
 
 def _inputs(model: Model, data: Data) -> Iterator[Any]:
