@@ -46,6 +46,19 @@ class Rows:
         types = np.zeros_like(ids) if token_type_ids is None else flat(token_type_ids)
         return cls(lengths, {"input_ids": ids, "token_type_ids": types})
 
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        """Several calls' rows as those of one. Its output is theirs, end to end."""
+        names = [name for name in parts[0].tokens if all(name in part.tokens for part in parts)]
+        tokens = {name: np.concatenate([part.tokens[name] for part in parts]) for name in names}
+        positions, start = [], 0
+        for part in parts:
+            if part.positions is not None:
+                positions.append(part.positions + start)
+            start += len(part.tokens["input_ids"])
+        lengths = np.concatenate([part.lengths for part in parts])
+        return cls(lengths, tokens, np.concatenate(positions) if positions else None)
+
     def __len__(self) -> int:
         return len(self.lengths)
 

@@ -15,6 +15,8 @@ from taskzoo.usage import record
 _PREFIX_CHARS_PER_TOKEN = 32
 # An encoding takes about 100 bytes a token, so only this many are held before they are cut.
 _TEXTS_AT_ONCE = 1024
+# The tokenizer's call for one text is the quickest, but it holds the GIL, and so stops a server's other threads.
+_LONE_TEXT_CHARS = 2000
 
 
 def check_text(value: object, what: str = "it") -> str:
@@ -108,7 +110,7 @@ class TextEncoder:
 
     def encode(self, texts: Sequence[str]) -> list[Encoding]:
         """Whole texts without special tokens, with offsets in code points and word ids."""
-        if len(texts) == 1:  # spares waking the tokenizer's threads
+        if len(texts) == 1 and len(texts[0]) <= _LONE_TEXT_CHARS:  # spares waking the tokenizer's threads
             return [self.tokenizer.encode(texts[0], add_special_tokens=False)]
         return list(self.tokenizer.encode_batch(list(texts), add_special_tokens=False))
 
@@ -139,7 +141,10 @@ class TextEncoder:
     def _ids(self, texts: Sequence[str]) -> list[list[int]]:
         if len(texts) == 1:
             return [self.encode(texts)[0].ids]
-        return [each.ids for each in self.tokenizer.encode_batch_fast(list(texts), add_special_tokens=False)]
+        distinct = list(dict.fromkeys(texts))  # a reranker's query is in every pair
+        encodings = self.tokenizer.encode_batch_fast(distinct, add_special_tokens=False)
+        ids = {text: each.ids for text, each in zip(distinct, encodings, strict=True)}
+        return [ids[text] for text in texts]
 
     def _leading_ids(self, texts: Sequence[str]) -> list[list[int]]:
         """Ids that are exact well past the limit, without tokenising the whole of a book."""

@@ -40,6 +40,11 @@ def record(tokens: int = 0, truncated: int = 0) -> bool:
     return usage is not None
 
 
+def counted() -> Usage:
+    """What the innermost `counting` block holds so far."""
+    return _current.get() or Usage()
+
+
 def truncation_notice(truncated: int, max_length: int) -> str:
     inputs = "1 input was" if truncated == 1 else f"{truncated:,} inputs were"
     return f"{inputs} cut at the model's limit of {max_length} tokens. Split long text to have all of it read."

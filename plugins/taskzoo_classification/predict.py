@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -20,6 +20,9 @@ Input = str | tuple[str, str]
 class ClassificationOptions:
     top_k: int | None = option(None, "The most labels to give. By default, all.", minimum=1)
     sigmoid: bool = option(False, "For a model with one output: give its sigmoid, from 0 to 1, and not the logit.")
+    activation: Literal["softmax", "sigmoid", "none"] | None = option(
+        None, "What turns logits into scores. By default, what the model was trained with."
+    )
 
 
 @dataclass(frozen=True)
@@ -59,11 +62,16 @@ class ClassificationPipeline(Pipeline):
         names = self.settings["labels"]
         if options.sigmoid and len(names) > 1:
             raise InputError(f"This model has {len(names)} classes, whose scores are probabilities. Leave out sigmoid.")
+        activation = options.activation or ("sigmoid" if options.sigmoid else self.settings["activation"])
+        if options.sigmoid and activation != "sigmoid":
+            raise InputError(f"The option sigmoid and the activation '{activation}' conflict. Leave one out.")
+        if options.activation == "softmax" and len(names) == 1:
+            raise InputError("This model has one output, whose softmax is always 1. Use sigmoid or none.")
         logits = self._logits(inputs).astype(np.float64)
-        if options.sigmoid or self.settings["activation"] == "sigmoid":
+        if activation == "sigmoid":
             scores = np.exp(-np.logaddexp(0, -logits))
         else:
-            scores = softmax(logits) if self.settings["activation"] == "softmax" else logits
+            scores = softmax(logits) if activation == "softmax" else logits
         order = np.argsort(-logits, axis=1, kind="stable")[:, : options.top_k]
         return [
             [Prediction(names[index], score) for index, score in zip(*row, strict=True)]

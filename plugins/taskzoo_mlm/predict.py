@@ -39,6 +39,7 @@ class Candidate:
     """Its probability in the whole vocabulary."""
     text: str
     """The input with this mask filled in."""
+    token_id: int
 
 
 @dataclass(frozen=True)
@@ -195,7 +196,7 @@ class MlmPipeline(Pipeline):
         # The input's own spacing stays, unless a token that begins a word would run into the word before it.
         runs_in = piece[:1] == " " and text[start - 1 : start].isalnum()
         space = " " if runs_in and word_spans(text[start - 1] + token[0]) == [(0, 2)] else ""
-        return Candidate(token, score, text[:start] + space + token + text[end:])
+        return Candidate(token, score, text[:start] + space + token + text[end:], token_id)
 
 
 def _piece(tokenizer: Any, token_id: int) -> str:
