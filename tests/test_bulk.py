@@ -8,6 +8,7 @@ import json
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 from decimal import Decimal
@@ -387,3 +388,35 @@ def test_ray_gives_the_same_rows_though_a_worker_is_killed(shards, out, sabotage
     assert not (tmp_path / "outside").exists(), (tmp_path / "outside").read_text()
     assert listening and listening <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
     assert "raylet" in programs and "dashboard.py" not in programs
+
+
+def test_a_job_begun_alone_ends_on_a_running_cluster(shards, out, sabotaged, tmp_path, monkeypatch):
+    ray = pytest.importorskip("ray")
+    from taskzoo_serving.bulk.ray_cluster import cluster
+
+    job = argv(CLASSIFIER, "--input", shards, "--output", out, "--part-rows", 10, "--json")
+    assert subprocess.run(job, env=sabotaged, capture_output=True).returncode == -signal.SIGKILL
+    for name in ("PYTHONPATH", "BULK_LOG"):
+        monkeypatch.setenv(name, sabotaged[name])
+    with cluster():
+        address = ray.get_runtime_context().gcs_address
+        assert address.startswith("127.0.0.1:")
+        done = subprocess.run([*job, "--ray", address, "--ray-workers", "1"], capture_output=True, text=True)
+        with pytest.raises(taskzoo.InputError, match="room for 0 workers of 999 CPU"):
+            run_job(CLASSIFIER, shards, tmp_path / "whole", ray=address, threads=999)
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["resumed_rows"] == 35
+    assert sum(events(tmp_path, "call")) == 75 and len(events(tmp_path, "load")) == 2
+    assert not (tmp_path / "outside").exists(), (tmp_path / "outside").read_text()
+    run_job(CLASSIFIER, shards, tmp_path / "whole", part_rows=10)
+    assert outputs(out) == outputs(tmp_path / "whole")
+
+
+def test_an_address_without_a_cluster_is_refused_at_once(command, shards, out):
+    pytest.importorskip("ray")
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{closed.getsockname()[1]}"
+        for given, cause in {address: "refused", f"ray://{address}": "cannot run through", "6379": "not an"}.items():
+            result = command("run", EMBEDDING, "--input", shards, "-o", out, "--ray", given)
+            assert result.exit_code == 1 and cause in result.stderr and "HOST:PORT" in result.stderr

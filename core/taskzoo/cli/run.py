@@ -6,7 +6,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -105,7 +105,7 @@ def run(
     if output and sources and (output.is_dir() or not output.suffix or str(destination).endswith(("/", os.sep))):
         found = ctx.meta["found"]
         settings = {"options": options, "device": device, "threads": threads, "max_length": max_length, **job}
-        with _progress() as show:
+        with redirect_stdout(sys.stderr), _progress() as show:  # Ray prints its notices
             report = found.host.load("runner", "bulk")(
                 found, Data.of(sources, columns), output, progress=show, **settings
             )

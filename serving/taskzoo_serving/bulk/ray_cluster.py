@@ -3,6 +3,7 @@
 import logging
 import os
 import secrets
+import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from unittest.mock import DEFAULT, patch
@@ -46,11 +47,21 @@ def cluster(address: str = LOCAL) -> Iterator[None]:
             if address == LOCAL:
                 _start()
             else:
-                ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+                _join(address)
         except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
             remedy = "" if address == LOCAL else " Run on a node of a running cluster, and give its HOST:PORT."
             raise ClusterError(f"Cannot use Ray ({address}): {str(error).rstrip('.')}.{remedy}") from error
         yield
+
+
+def _join(address: str) -> None:
+    if address != "auto":
+        host, _, port = address.rpartition(":")
+        if not (host and port.isdecimal() and int(port) < 2**16):
+            raise ValueError("it is not an address")
+        # Ray itself would try a wrong address for minutes.
+        socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+    ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
 
 
 def _start() -> None:
