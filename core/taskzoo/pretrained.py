@@ -8,11 +8,11 @@ from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from typing import Any
 
-from taskzoo.errors import ModelError, OutputError, TaskzooError, needs_extra
+from taskzoo.errors import InputError, ModelError, OutputError, TaskzooError, needs_extra
 from taskzoo.model import length_limit
 from taskzoo.source import Source
-from taskzoo.task import TrainRequest
 from taskzoo.text import TextEncoder
+from taskzoo.train_request import TrainRequest
 
 with needs_extra("export", "Opening a checkpoint"):
     import torch
@@ -22,6 +22,11 @@ log = logging.getLogger("taskzoo")
 
 # transformers' stand-in for "no limit" is 1e30.
 _NO_LIMIT = 10**9
+_NARROWEST_FOR_BF16 = 256
+"""On a CPU, a narrower model spends more on converting than it saves."""
+
+TRAINED_LENGTH = "trained_length"
+"""In the config of a model trained from nothing. Its later positions have learnt nothing, so this is its usual limit."""
 
 
 def set_up_torch(device: str, threads: int) -> None:
@@ -48,7 +53,7 @@ def loading(source: Source, *, saving: bool = False) -> Iterator[None]:
             raise OutputError(f"Cannot write the checkpoint ({cause}). Free some space, then train again.") from error
         raise ModelError(
             f"Cannot load {source.name} ({type(error).__name__}: {cause}). Check that it is complete and opens "
-            "in transformers; code that comes with a model is never run."
+            "in transformers; code that comes with a model runs only with --trust-remote-code."
         ) from error
     finally:
         logs.set_verbosity(verbosity)
@@ -81,14 +86,16 @@ def open_pretrained(
     """Open a checkpoint with a transformers auto class, such as "AutoModelForMaskedLM".
 
     transformers fills in missing weights at random. Here that is an error, except in the head if `new_head` is set.
-    Without a `max_length` the limit is the model's, up to `usual_length`.
+    Without a `max_length` the limit is the model's, up to `usual_length` and to the length it was trained on.
     """
     with loading(source):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            source.folder, trust_remote_code=source.trust_remote_code
+        )
         model, report = getattr(transformers, auto_class).from_pretrained(
             source.folder,
             dtype=torch.float32,
-            trust_remote_code=False,
+            trust_remote_code=source.trust_remote_code,
             output_loading_info=True,
             ignore_mismatched_sizes=True,
             **config,
@@ -108,7 +115,8 @@ def open_pretrained(
     if missing and prefix:
         log.info("%s has no head for this data, so a new one is trained", source.name)
     limit = position_limit(model.base_model, tokenizer)
-    return Pretrained(model, tokenizer, length_limit(max_length, limit) if max_length else min(limit, usual_length))
+    usual = min(limit, usual_length, getattr(model.config, TRAINED_LENGTH, limit))
+    return Pretrained(model, tokenizer, length_limit(max_length, limit) if max_length else usual)
 
 
 def labels_of(model: Any) -> list[str]:
@@ -146,23 +154,47 @@ def tokenizer_json(tokenizer: Any) -> str:
 
 def training_arguments(request: TrainRequest) -> dict[str, Any]:
     """Keywords for transformers' TrainingArguments, or for a subclass of it."""
-    options = request.options
+    options, precision = request.options, _precision(request)
+    if request.run:
+        request.run.note("precision", precision)
     return {
         "output_dir": str(request.output),
         "num_train_epochs": options.epochs,
         "max_steps": options.max_steps or -1,
         "per_device_train_batch_size": options.batch_size,
+        "per_device_eval_batch_size": options.batch_size,
+        "gradient_accumulation_steps": options.accumulate,
         "learning_rate": options.learning_rate,
-        "warmup_steps": options.warmup,
+        "warmup_steps": options.warmup if options.warmup_steps is None else options.warmup_steps,
+        "weight_decay": options.weight_decay,
+        "optim": "adamw_torch_fused",
         "seed": options.seed,
         "use_cpu": request.device == "cpu",
-        "bf16": request.device == "cuda" and torch.cuda.is_bf16_supported(),
+        "bf16": precision == "bf16",
+        "fp16": precision == "fp16",
         "dataloader_pin_memory": request.device == "cuda",
         "save_strategy": "no",
         "logging_strategy": "no",
+        "logging_nan_inf_filter": False,
         "report_to": "none",
-        "disable_tqdm": not sys.stderr.isatty(),
+        "disable_tqdm": True,
     }
+
+
+def _precision(request: TrainRequest) -> str:
+    asked: str = request.options.precision
+    if request.device == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+        if asked == "bf16" and not native:
+            raise InputError("This GPU has no bf16. Use --precision fp16.")
+        return asked if asked != "auto" else "bf16" if native else "fp16"
+    if asked == "fp16":
+        raise InputError("Training in fp16 needs --device cuda. On a CPU, use --precision bf16 or fp32.")
+    if asked != "auto":
+        return asked
+    config = request.base.json("config.json") or {}
+    width = next((config[key] for key in ("hidden_size", "dim", "n_embd") if key in config), 0)
+    return "bf16" if width >= _NARROWEST_FOR_BF16 and torch.cpu._is_avx512_bf16_supported() else "fp32"
 
 
 def fit(trainer: Any) -> float:

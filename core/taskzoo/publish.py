@@ -20,12 +20,16 @@ def staging(destination: Path) -> Iterator[Path]:
     except BrokenPipeError:
         raise
     except OSError as error:
-        raise OutputError(
-            f"Cannot write {destination}: {error.strerror or error}. Nothing there was changed. "
-            "Free some space or choose another place, then try again."
-        ) from error
+        raise unwritable(destination, error) from error
     finally:
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def unwritable(destination: Path, error: OSError) -> OutputError:
+    return OutputError(
+        f"Cannot write {destination}: {error.strerror or error}. Nothing there was changed. "
+        "Free some space or choose another place, then try again."
+    )
 
 
 @contextmanager

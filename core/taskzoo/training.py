@@ -2,80 +2,260 @@
 
 import logging
 import os
-from dataclasses import dataclass
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from taskzoo import options as task_options
 from taskzoo.cpu import thread_count
 from taskzoo.data import Data
-from taskzoo.errors import ModelError, needs_extra
+from taskzoo.errors import DataError, InputError, ModelError, needs_extra
 from taskzoo.evaluating import DataName, evaluate
-from taskzoo.host import Host
+from taskzoo.fitting import processes
+from taskzoo.fitting import recipe as recipes
+from taskzoo.fitting.holdout import FEWEST, Census
+from taskzoo.fitting.recipe import Stage as Stage
+from taskzoo.fitting.report import RECIPE, named, write_report
+from taskzoo.fitting.report import Checkpoint as Checkpoint
+from taskzoo.fitting.run import Run
+from taskzoo.fitting.unfinished import (
+    RESULT,
+    SCRATCH,
+    check_data,
+    check_destination,
+    fingerprint,
+    folder_digest,
+    unfinished,
+)
+from taskzoo.host import Host, Plugin
 from taskzoo.model import ModelName, check_device
-from taskzoo.publish import check_vacant, publish, staging
-from taskzoo.source import find_source
-from taskzoo.task import Fit, Scores, TrainRequest
+from taskzoo.source import Source, find_source
+from taskzoo.task import Fit, Scores
+from taskzoo.train_request import TrainRequest
+from taskzoo.usage import counting
 
 log = logging.getLogger("taskzoo")
 
-
-@dataclass(frozen=True)
-class Checkpoint:
-    path: Path
-    loss: float
-    """The mean training loss."""
-    before: Scores | None
-    """The base model on the evaluation data, if there is any and the base can do the task."""
-    after: Scores | None
-
-    def __fspath__(self) -> str:
-        return str(self.path)
+STAGES = "stages"
+_FREE_TO_CHANGE = ("save_every", "tensorboard")
+"""On a resume, as they do not change the weights."""
 
 
 def train(
     task: str,
-    data: DataName,
+    data: DataName | None,
     output: str | os.PathLike[str],
     *,
     base: ModelName | None = None,
     eval_data: DataName | None = None,
+    recipe: str | os.PathLike[str] | None = None,
+    settings: Mapping[str, Any] | None = None,
+    resume: bool = False,
+    overwrite: bool = False,
     device: str = "cpu",
     threads: int | None = None,
     max_length: int | None = None,
     **options: Any,
 ) -> Checkpoint:
-    """Train a checkpoint. `output` must not exist, or be empty."""
-    plugin = Host().plugin(task)
-    parsed = task_options.parse(plugin.task.train_options, options)
-    check_device(device)
+    """Train a checkpoint. `output` must not exist, or be empty, unless `overwrite` is set.
+
+    `recipe` is a TOML file or the name of one that ships with the task, and the other arguments override it; `data`
+    may then be None. `settings` maps "STAGE.KEY" to a value for one stage of a chain. `options` are the task's, or any
+    other key of a recipe, such as `columns`.
+    """
+    given = {"base": base and os.fspath(base), "max_length": max_length}
+    given = {key: value for key, value in given.items() if value is not None} | options
+    for key, columns, value in (("data", "columns", data), ("eval_data", "eval_columns", eval_data)):
+        if value is not None:
+            found = Data.of(value)
+            given |= {key: found.sources} | ({columns: found.columns} if found.columns else {})
+    stages = recipes.plan(task, {} if recipe is None else recipes.read(task, recipe), given, settings or {})
     destination = Path(output).expanduser()
-    check_vacant(destination)
-    data = Data.of(data)
-    for each in (data, *([] if eval_data is None else [Data.of(eval_data)])):
-        plugin.task.samples(each)  # bad data is refused before any work is spent
-    base = base or plugin.task.default_base
-    source = find_source(base)
+    how: dict[str, Any] = {"resume": resume, "overwrite": overwrite, "device": device, "threads": threads}
+    return run_stage(stages[0], destination, **how) if len(stages) == 1 else _run_chain(stages, destination, **how)
+
+
+def run_stage(
+    stage: Stage,
+    output: str | os.PathLike[str],
+    *,
+    work: Callable[[TrainRequest], float] | None = None,
+    earlier: Mapping[str, Path] | None = None,
+    resume: bool = False,
+    overwrite: bool = False,
+    device: str = "cpu",
+    threads: int | None = None,
+) -> Checkpoint:
+    """Split, score, train, score and report. `work` takes the place of the task's hook.
+
+    `earlier` holds the folders of the stages that this one may refer to.
+    """
+    plugin, destination = Host().plugin(stage.task), Path(output).expanduser()
+    _check(stage, destination, overwrite, device)
+    with _first_process_speaks():
+        stage, data, eval_data, eval_examples = _divide(plugin, stage)
+        linked = stage.following(earlier or {})
+        source = None if stage.from_nothing else find_source(linked.base or plugin.task.default_base)
+        _set_up(device, threads)
+
+        def score(model: ModelName, *, strict: bool = False) -> Scores | None:
+            assert eval_data is not None
+            try:
+                with counting():  # the hook has told of texts that are cut
+                    return evaluate(
+                        model, eval_data, task=stage.task, device=device, threads=threads, max_length=stage.max_length
+                    )
+            except (DataError, ModelError) as error:  # it lacks the data's labels, say
+                if strict and isinstance(error, DataError):
+                    raise
+                log.warning("The model cannot be scored: %s", error)
+                return None
+
+        with unfinished(destination, _identity(stage), resume=resume, overwrite=overwrite) as folder:
+            run = Run(folder / SCRATCH, folder / "state", score if eval_data else None, eval_examples)
+            base = source or processes.on_first(lambda: _untrained(linked, data, run.folder / "untrained"))
+            before = None
+            if eval_data and plugin.task.recognise(base) > Fit.NO:
+                log.info("Scoring %s", base.name)
+                name = base.folder if stage.from_nothing else linked.base or plugin.task.default_base
+                before = processes.on_first(lambda: score(name, strict=stage.eval_data is not None))
+            # Every process runs the hook, and only what the first one writes is kept.
+            result = Path(tempfile.mkdtemp(dir=run.folder)) if processes.rank() else folder / RESULT
+            request = TrainRequest(base, data, result, linked.options, device, stage.max_length, eval_data, run)
+            loss = float(work(request) if work else plugin.call("train", request))
+            processes.any_of(False)
+
+            def conclude() -> Checkpoint:
+                if run.kept and run.kept.scores and run.kept.digest == folder_digest(result):
+                    after: Scores | None = run.kept.scores
+                else:
+                    after = score(result) if eval_data else None
+                if (run.folder / "runs").is_dir():
+                    (run.folder / "runs").rename(result / "runs")
+                checkpoint = Checkpoint(result, loss, before, after)
+                scored_on = named(stage.eval_data) if stage.eval_data else "a part held out of the training data"
+                write_report(checkpoint, stage, run, base, plugin.task.summary, scored_on)
+                return replace(checkpoint, path=destination)
+
+            return processes.on_first(conclude)
+
+
+def _run_chain(
+    stages: Sequence[Stage], destination: Path, *, resume: bool, overwrite: bool, device: str, threads: int | None
+) -> Checkpoint:
+    host = Host()
+    for stage in stages:  # a fault in the last stage's data should not show only after the first has run
+        _check(stage, destination, overwrite, device)
+        _survey(host.plugin(stage.task), stage)
+    _set_up(device, threads)
+    identity = {f"{stage.name}.{key}": value for stage in stages for key, value in _identity(stage).items()}
+    done: dict[str, Checkpoint] = {}
+    with _first_process_speaks(), unfinished(destination, identity, resume=resume, overwrite=overwrite) as folder:
+        for number, stage in enumerate(stages, 1):
+            place, earlier = folder / STAGES / stage.name, {name: each.path for name, each in done.items()}
+            finished = processes.on_first(place.exists)
+            log.info("Stage %d of %d: %s%s", number, len(stages), stage.name, ", already done" * finished)
+            done[stage.name] = (
+                Checkpoint.read(place)
+                if finished
+                else run_stage(stage, place, earlier=earlier, resume=True, device=device, threads=threads)
+            )
+        last = done[stages[-1].name]
+
+        def gather() -> None:
+            (last.path / RECIPE).write_text(recipes.to_toml(stages), "utf-8")
+            (folder / RESULT).rmdir()
+            last.path.rename(folder / RESULT)
+            (folder / STAGES).rename(folder / RESULT / STAGES)
+
+        processes.any_of(False)
+        processes.on_first(gather)
+    moved = {
+        x: replace(each, path=destination if each is last else destination / STAGES / x) for x, each in done.items()
+    }
+    return replace(last, path=destination, stages=moved)
+
+
+def _check(stage: Stage, destination: Path, overwrite: bool, device: str) -> None:
+    check_device(device)
+    check_destination(destination, overwrite)
+    for data in filter(None, (stage.data, stage.eval_data)):
+        check_data(data, destination)
+
+
+def _survey(plugin: Plugin, stage: Stage) -> tuple[Stage, Census | None, int]:
+    """Read the data, so that bad data is refused before any work is spent.
+
+    Returns the stage with its evaluation data's columns settled, a census if the training data could be scored on,
+    and the number of evaluation examples.
+    """
+    census = Census(stage.data, stage.options.seed)
+    labelled = plugin.task.samples(census.data).labelled
+    if not (eval_data := stage.eval_data):
+        return stage, census if labelled else None, 0
+    # It may have another shape than the training data, so it gets that data's columns only if they fit.
+    tries = [Data.of(eval_data, stage.data.columns)] if stage.data.columns and not eval_data.columns else []
+    for each in (*tries, eval_data):
+        try:
+            samples = plugin.task.samples(each)
+        except DataError:
+            if each is eval_data:
+                raise
+        else:
+            if samples.labelled:
+                return replace(stage, eval_data=each), None, len(samples.inputs)
+    raise DataError(f"{', '.join(eval_data.sources)} has no labels, so it cannot score a model. Give labelled data.")
+
+
+def _divide(plugin: Plugin, stage: Stage) -> tuple[Stage, Data, Data | None, int]:
+    """The stage, what to train on, what to score on, and the size of the latter."""
+    stage, census, size = _survey(plugin, stage)
+    if stage.eval_data:
+        return stage, stage.data, stage.eval_data, size
+    if census and (sides := census.split(stage.options.holdout)):
+        log.info("Holding out %s of %s examples to score on", f"{sides[2]:,}", f"{census.examples:,}")
+        return stage, *sides
+    if stage.options.patience:
+        raise InputError("--patience needs scores, and there is no data to score on. Give --eval-data.")
+    if stage.options.holdout:
+        cause = (
+            f"would be fewer than {FEWEST} examples" if census and census.examples else "cannot be made of this data"
+        )
+        log.warning("The model will not be scored: a held-out part %s. Give --eval-data.", cause)
+    return stage, stage.data, None, 0
+
+
+def _identity(stage: Stage) -> dict[str, Any]:
+    values = {key: value for key, value in stage.settings().items() if key not in _FREE_TO_CHANGE}
+    contents = {"data": fingerprint(stage.data), "eval_data": stage.eval_data and fingerprint(stage.eval_data)}
+    return values | contents | {"number of processes": processes.count()}
+
+
+def _set_up(device: str, threads: int | None) -> None:
     with needs_extra("train", "Training"):
         import accelerate  # noqa: F401
     from taskzoo.pretrained import set_up_torch
 
-    set_up_torch(device, thread_count(threads))
+    processes.join(device)
+    sharing = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    set_up_torch(device, max(thread_count() // sharing, 1) if threads is None else thread_count(threads))
 
-    def score(model: ModelName) -> Scores | None:
-        if eval_data is None:
-            return None
-        log.info("Scoring %s", os.fspath(model))
-        return evaluate(model, eval_data, task=task, device=device, threads=threads, max_length=max_length)
 
+def _untrained(stage: Stage, data: Data, folder: Path) -> Source:
+    """Made once, so that a resumed run has the tokenizer that it began with."""
+    if not folder.exists():
+        made = Path(tempfile.mkdtemp(dir=folder.parent))
+        stage.options.write_untrained(data, made, stage.max_length)
+        made.rename(folder)
+    return Source("the untrained model", folder)
+
+
+@contextmanager
+def _first_process_speaks() -> Iterator[None]:
+    disabled, log.disabled = log.disabled, log.disabled or bool(processes.rank())
     try:
-        before = score(base) if plugin.task.recognise(source) > Fit.NO else None
-    except ModelError as error:  # it lacks the data's labels, say; one that cannot load fails again in the hook
-        log.info("The base cannot be scored on this data: %s", error)
-        before = None
-    with staging(destination) as scratch:
-        folder = scratch / "checkpoint"
-        folder.mkdir()
-        loss = plugin.call("train", TrainRequest(source, data, folder, parsed, device, max_length))
-        publish(folder, destination, check_vacant)
-    return Checkpoint(destination, float(loss), before, score(destination))
+        yield
+    finally:
+        log.disabled = disabled

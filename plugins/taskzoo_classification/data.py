@@ -30,6 +30,10 @@ class Examples:
     inputs: list[Input]
     records: list[Record]
 
+    @classmethod
+    def of(cls, records: list[Record]) -> "Examples":
+        return cls([_input(record) for record in records], records)
+
     @property
     def labels(self) -> list[str]:
         """Labels that differ only in letter case are one, spelt as it first was."""
@@ -62,8 +66,7 @@ class Examples:
 
 
 def read_examples(data: Data) -> Examples:
-    records = list(data.records(*_LABELLED))
-    return Examples([_input(record) for record in records], records)
+    return Examples.of(list(data.records(*_LABELLED)))
 
 
 def read_samples(data: Data) -> Samples:

@@ -1,7 +1,7 @@
 """The data that language models are trained and scored on: texts, prompts with completions, and chats."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from taskzoo import TEXT, Column, Data, DataError, InputError, Record, Samples, Shape
@@ -28,15 +28,24 @@ _ROLES = {"human": "user", "gpt": "assistant"}
 
 
 def read_examples(data: Data) -> list[Example]:
+    return list(each_example(data))
+
+
+def each_example(data: Data) -> Iterator[Example]:
     """Kinds may be mixed."""
-    examples = []
     for record in data.records(*_SHAPES):
-        examples.append(_example(record))
-        if _unanswered(record, examples[-1]):
+        example = _example(record)
+        if _unanswered(record, example):
             raise DataError(
                 f"{record.place} has a prompt and no answer. Add a completion, or a message with the role 'assistant'."
             )
-    return examples
+        yield example
+
+
+def texts_of(example: Example) -> list[str]:
+    if isinstance(example, str):
+        return [example]
+    return [example.prompt, example.completion] if isinstance(example, Pair) else [x["content"] for x in example]
 
 
 def split(example: Example) -> tuple[Prompt, str | None]:

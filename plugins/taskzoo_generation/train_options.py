@@ -16,16 +16,17 @@ class GenerationTrainOptions(ScratchOptions):
         None, "The peak rate: 5e-5, 3e-4 with LoRA, or 5e-4 from nothing.", minimum=0
     )
     lora_rank: int = option(0, "Train LoRA adapters of this rank, and merge them. 0 trains every weight.", minimum=0)
-    pack: bool = option(False, "Join consecutive plain texts up to the length limit, as for hard-wrapped lines.")
+    pack: bool = option(False, "Fill each row with several plain texts, up to the length limit.")
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.lora_rank and self.from_nothing:
             raise InputError("LoRA adapts trained weights, and a model from nothing has none. Leave out --lora-rank.")
         if self.learning_rate is None:
             rate = SCRATCH_RATE if self.from_nothing else LORA_RATE if self.lora_rank else FULL_RATE
             object.__setattr__(self, "learning_rate", rate)
 
-    def write_untrained(self, data: Data, folder: Path) -> None:
+    def write_untrained(self, data: Data, folder: Path, max_length: int | None) -> None:
         from taskzoo_generation.train import write_untrained
 
-        write_untrained(self, data, folder)
+        write_untrained(self, data, folder, max_length)

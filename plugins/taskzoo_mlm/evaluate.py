@@ -9,7 +9,7 @@ from taskzoo_mlm.data import read_texts
 
 
 def score_masked(request: EvaluateRequest) -> Scores:
-    texts = read_texts(request.data)
+    texts = list(read_texts(request.data))
     model: Any = request.model  # `predict` gives only the likeliest tokens, so this takes the task's `recover`
     results = model.recover(texts)
     ranks = np.concatenate([each.ranks for each in results])

@@ -1,19 +1,23 @@
 """Continued training on plain text, with new masks at every step."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from taskzoo import DataError, TrainRequest, windows
-from taskzoo.finetune import examples_of, finetune, open_base, save
+from taskzoo import Data, TrainRequest
+from taskzoo.finetune import Example, examples_of, finetune, open_base, save
+from taskzoo.fitting import scratch
+from taskzoo.fitting.scratch_options import ScratchOptions
+from taskzoo.fitting.store import blocks, chunks
 from taskzoo.heads import Head
+from taskzoo.pretrained import Pretrained
 from taskzoo_mlm.data import read_texts
 from taskzoo_mlm.export import AUTO_CLASS, check_mask
 
-USUAL_LENGTH = 512
-_TEXTS_AT_ONCE = 1024
+USUAL_LENGTH, SCRATCH_LENGTH = 512, 128
 
 
 class MaskedLoss:
@@ -36,32 +40,36 @@ class MaskedLoss:
 
     def __call__(self, model: Any, batch: dict[str, Tensor]) -> Tensor:
         inputs, chosen = self.corrupt(batch["input_ids"], batch["attention_mask"])
-        hidden = getattr(model, "module", model).base_model(**batch | {"input_ids": inputs})[0]
+        hidden = model.base_model(**batch | {"input_ids": inputs})[0]
         return torch.nn.functional.cross_entropy(self._head(hidden[chosen]), batch["input_ids"][chosen])
 
 
 def train_masked(request: TrainRequest) -> float:
-    texts = read_texts(request.data)
-    base = open_base(request, AUTO_CLASS, usual_length=USUAL_LENGTH)
+    base, options = open_base(request, AUTO_CLASS, usual_length=USUAL_LENGTH), request.options
     check_mask(request.base, base)
-    encoder, options = base.encoder(), request.options
-    if options.pack:  # a byte-level tokenizer adds no space of its own between two texts
-        texts = [f" {text.strip()}" for text in texts]
-    ids = [
-        x.ids for at in range(0, len(texts), _TEXTS_AT_ONCE) for x in encoder.encode(texts[at : at + _TEXTS_AT_ONCE])
-    ]
-    special = set(base.tokenizer.all_special_ids)
-    blocks = _blocks(ids, base.max_length - encoder.single.special_count, options.pack)
-    if not (blocks := [block for block in blocks if not special.issuperset(block)]):
-        raise DataError(f"{', '.join(request.data.sources)} has no token that the model knows. Give other text.")
-    examples = examples_of(base, encoder.single.rows(blocks))
-    loss = finetune(request, base.model, examples, MaskedLoss(base.model, base.tokenizer, options.masked_share))
+    masked = MaskedLoss(base.model, base.tokenizer, options.masked_share)
+    loss = finetune(request, base.model, _examples(base, request.data, options.pack), masked)
     save(request, base.model, base.tokenizer)
     return loss
 
 
-def _blocks(texts: Sequence[list[int]], size: int, pack: bool) -> list[list[int]]:
-    """Every token once, in blocks of at most `size`."""
-    if pack:
-        texts = [[token for ids in texts for token in ids]]
-    return [ids[part.start : part.stop] for ids in texts for part in windows(len(ids), size, 0)]
+def write_untrained(options: ScratchOptions, data: Data, folder: Path, max_length: int | None) -> None:
+    """A RoBERTa, whose positions count on from its padding id."""
+    tokenizer = scratch.tokenizer_for(options, read_texts(data), needs=("mask_token", "pad_token"))
+    length = max_length or SCRATCH_LENGTH
+    positions = max(length, USUAL_LENGTH) + tokenizer.pad_token_id + 1
+    tokenizer.model_input_names = ["input_ids", "attention_mask"]
+    settings = {"max_position_embeddings": positions, "type_vocab_size": 1, "layer_norm_eps": 1e-5}
+    scratch.write_untrained(folder, options, tokenizer, AUTO_CLASS, "roberta", length, **settings)
+
+
+def _examples(base: Pretrained, data: Data, pack: bool) -> Iterator[Example]:
+    """Every token once, in blocks that fit the limit."""
+    encoder, special = base.encoder(), set(base.tokenizer.all_special_ids)
+    size, texts = base.max_length - encoder.single.special_count, read_texts(data)
+    if pack:  # a byte-level tokenizer adds no space of its own between two texts
+        texts = (f" {text.strip()}" for text in texts)
+    ids = (each.ids for chunk in chunks(texts) for each in encoder.encode(chunk))
+    found = blocks(ids, size) if pack else (block for each in ids for block in blocks([each], size))
+    for chunk in chunks(block for block in found if not special.issuperset(block)):
+        yield from examples_of(base, encoder.single.rows(chunk))

@@ -17,10 +17,11 @@ class MlmTrainOptions(ScratchOptions):
     pack: bool = option(False, "Join consecutive texts up to the length limit, as for hard-wrapped lines.")
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.learning_rate is None:
             object.__setattr__(self, "learning_rate", SCRATCH_RATE if self.from_nothing else ADAPTING_RATE)
 
-    def write_untrained(self, data: Data, folder: Path) -> None:
+    def write_untrained(self, data: Data, folder: Path, max_length: int | None) -> None:
         from taskzoo_mlm.train import write_untrained
 
-        write_untrained(self, data, folder)
+        write_untrained(self, data, folder, max_length)

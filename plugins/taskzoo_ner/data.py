@@ -8,8 +8,9 @@ from typing import Any
 
 from taskzoo import TEXT, Column, Data, DataError, InputError, Record, Samples, Shape, check_text
 from taskzoo.data.values import mostly, show, to_number
+from taskzoo.fitting.holdout import keeps, whole
 from taskzoo_ner.conll import Sentence, looks_like_conll, read_conll
-from taskzoo_ner.predict import Input, spans_of
+from taskzoo_ner.predict import Input, spans_of, text_of
 from taskzoo_ner.tags import chunks, has_prefix, is_outside, mostly_prefixed, part_of
 
 _TOKENS = Column("tokens", ("words",), "any")
@@ -19,7 +20,7 @@ TAGGED_WORDS = Shape(
 )
 SPANS = Shape("spans", (*TEXT.columns, Column("entities", ("spans", "ents", "labels", "label"), "any")))
 
-_RECORD_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv")
+_RECORD_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".xlsx")
 _CONLL_SUFFIXES = (".conll", ".conllu", ".iob", ".iob2", ".bio")
 
 Labelled = tuple[int, int, str]
@@ -40,21 +41,26 @@ class Corpus:
 
 
 def read_corpus(data: Data) -> Corpus:
-    return _corpus(list(_items(data, labelled=True)))
+    return _kept(data, _corpus(list(_items(data, labelled=True))))
 
 
 def read_samples(data: Data) -> Samples:
     items = list(_items(data, labelled=False))
     texts = [item for item in items if isinstance(item, Record)]
     if not texts:
-        return Samples([each.input for each in _corpus(items).examples], labelled=True)
+        return Samples([each.input for each in _kept(data, _corpus(items)).examples], labelled=True)
     if len(texts) < len(items):
         raise DataError(f"{texts[0].place} has no labels, but other data has. Give one kind.")
     return Samples([each.values["text"] for each in texts], labelled=False)
 
 
+def _kept(data: Data, corpus: Corpus) -> Corpus:
+    """The side of a held-out split. The tagging scheme is judged on the whole, so that both sides agree on it."""
+    return Corpus([each for each in corpus.examples if keeps(data, text_of(each.input))], corpus.plain)
+
+
 def _items(data: Data, labelled: bool) -> Iterator[Sentence | Example | Record]:
-    for part in data.split():
+    for part in whole(data).split():
         if part.suffix in _RECORD_SUFFIXES or part.sources[0].startswith("hf:"):
             for record in part.records(TAGGED_WORDS, SPANS, *(() if labelled else (TEXT,))):
                 if record.shape == TEXT.name:

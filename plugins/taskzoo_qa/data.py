@@ -6,6 +6,7 @@ from typing import Any
 
 from taskzoo import Column, Data, DataError, InputError, Samples, Shape, check_text
 from taskzoo.data.values import mostly, show, to_number
+from taskzoo.fitting.holdout import keeps, whole
 
 QUESTIONS = Shape("questions", (Column("question", ("query",)), Column("context", ("passage", "paragraph", "text"))))
 ANSWERED = Shape(
@@ -44,14 +45,14 @@ def read_samples(data: Data) -> Samples:
 
 def _read(data: Data) -> list[Example]:
     examples = []
-    for part in data.split():
+    for part in whole(data).split():
         if part.suffix == ".json" and _is_nested(part):
             if not (found := list(_squad(part.document(), part.sources[0]))):
                 raise DataError(f"{part.sources[0]} holds no questions. Add some, or leave it out.")
             examples += found
         else:
             examples += [_example(each.values, each.place) for each in part.records(ANSWERED, QUESTIONS)]
-    return examples
+    return [each for each in examples if keeps(data, each.input["context"])]
 
 
 def _is_nested(part: Data) -> bool:
