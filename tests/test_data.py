@@ -1,4 +1,5 @@
 import csv
+import datetime
 import gzip
 import io
 import json
@@ -11,7 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from taskzoo.data import TEXT, Column, Data, Shape
+from taskzoo.data import TEXT, BadRow, Column, Data, Shape
 from taskzoo.errors import DataError, MissingExtraError
 
 A, B = Column("a", ("sentence1",)), Column("b", ("sentence2",))
@@ -47,6 +48,7 @@ def read(name, content, shapes=SHAPES, **columns):
         ("x.csv", 'a, b, score\nNA, "one, two", 3.5\nĉu, null, 1\n'),
         ("X.CSV", '\ufeffSentence 1,SENTENCE_2,Score\r\n\r\nNA,"one, two",3.5\r\n,,\r\nĉu,null,1\r\n'),
         ("x.csv", "My pairs;;\n\nscore;a;b\n3,5;NA;one, two\n1,000;ĉu;null\n"),
+        ("x.csv", "sep=|\nNA|one, two|３．５\nĉu|null|1\n"),
         ("x.csv", "NA;one, two;3,5\nĉu;null;1,0\n"),
         ("x.csv", "a\tb\tscore\t\nNA\tone, two\t3,5\nĉu\tnull\t1\t\n"),
         ("x.tsv", '"a"\t"b"\t"score"\n"NA"\t"one, two"\t3.5\n"ĉu"\t"null"\t1\n'),
@@ -80,7 +82,10 @@ def test_every_spelling_gives_the_same_records(name, content):
         ("x.csv", "text,label\n", "no records"),
         ("x.tsv", 'text\n"x\ny"\n', "may open a cell"),
         ("x.txt", " \n", "no records"),
-        ("x.txt", "café".encode("cp1252"), "x.txt is not UTF-8"),
+        ("x.txt", "tea\ncafé".encode("cp1252"), "x.txt is not UTF-8 text, as line 2 shows"),
+        ("x.txt", "tea\n".encode("utf-16-le"), "x.txt is not UTF-8"),
+        ("x.xlsx", b"plain", "not a whole xlsx"),
+        ("x.xls", b"plain", "Save it as .xlsx"),
         ("x.json", '["café"]'.encode("cp1252"), "x.json is not UTF-8"),
         ("x.txt.gz", b"plain", "gzip"),
         ("x.parquet", b"plain", "Parquet"),
@@ -226,7 +231,7 @@ def test_hub_tags_come_by_name(monkeypatch):
 
 
 def test_import_is_light():
-    code = "import sys, taskzoo.data; assert not {'pyarrow', 'datasets'} & set(sys.modules)"
+    code = "import sys, taskzoo.data; assert not {'pyarrow', 'datasets', 'openpyxl'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
@@ -247,3 +252,91 @@ def test_what_a_spreadsheet_writes_is_read_back(pairs, delimiter):
 def test_unquoted_tsv_keeps_every_row(pairs):
     content = "a\tb\tscore\n" + "".join(f"{a}\t{b}\t{number}\n" for number, (a, b) in enumerate(pairs))
     assert [row["score"] for row in read("x.tsv", content)] == list(range(len(pairs)))
+
+
+def workbook(name="x.xlsx", **sheets):
+    import openpyxl
+
+    book = openpyxl.Workbook()
+    book.remove(book.active)
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        sheet.sheet_state = "hidden" if title == "hidden" else "visible"
+        for row in rows:
+            sheet.append(row)
+    book.save(name)
+    return name
+
+
+def values(source, shapes=SHAPES):
+    return [record.values for record in Data.of(source).records(*shapes)]
+
+
+ROWS = [["a", "b", "score"], ["NA", "one, two", 3.5], ["ĉu", "null", 1]]
+NOTES = [["These pairs were scored in May."], ["Ask before you change them."]]
+
+
+@pytest.mark.parametrize(
+    "sheets",
+    [
+        {"s": ROWS},
+        {"s": ROWS[1:]},
+        {"s": [["My pairs"], [], [None, "A", "B", "Score"], [None, *ROWS[1], "=1+1"], [], [None, "ĉu", "null", "1,0"]]},
+        {"notes": NOTES, "empty": [], "s": ROWS, "hidden": ROWS},
+    ],
+)
+def test_workbooks_read_as_their_csv_does(sheets):
+    assert values(workbook("X.XLSX", **sheets)) == CLEAN
+
+
+def test_cells_become_text_as_a_spreadsheet_shows_them():
+    cells = [7.0, 0.1 + 0.2, True, datetime.date(2020, 1, 2), "a_x000D_\nb", None]
+    found = values(workbook(s=[["label", "text"], *([1.0, cell] for cell in cells)]))
+    assert found == [{"text": text, "label": "1"} for text in ("7", "0.3", "true", "2020-01-02", "a\nb", "")]
+
+
+@pytest.mark.parametrize(
+    ("sheets", "message"),
+    [
+        ({"s": [*ROWS, ["x", "#N/A", 1]]}, "sheet 's', row 4: b '#N/A' is an error"),
+        ({"s": [*ROWS, ["x", "=A2", 1]]}, "row 4: b '=A2' .* formula without a stored result"),
+        ({"s": [*ROWS, ["Total", None, 4.5]]}, "row 4 looks like a row of totals"),
+        ({"notes": NOTES, "s": [["left", "right", "mark"], *ROWS[1:]]}, "found the columns.*x.xlsx:SHEET"),
+        ({"train": ROWS, "test": ROWS}, "Name one, as in 'x.xlsx:train'"),
+        ({"s": []}, "holds no records"),
+    ],
+)
+def test_workbook_errors(sheets, message):
+    with pytest.raises(DataError, match=message):
+        values(workbook(**sheets))
+
+
+def test_a_sheet_by_name(monkeypatch):
+    workbook(one=ROWS[:2], two=ROWS)
+    assert values("x.xlsx:two") == CLEAN
+    with pytest.raises(DataError, match=r"no sheet 'three'.*'one', 'two'"):
+        values("x.xlsx:three")
+    monkeypatch.setattr("taskzoo.data.workbooks.MAX_UNPACKED_BYTES", 100)
+    with pytest.raises(DataError, match="unpacks to more than 100 bytes"):
+        values("x.xlsx:two")
+
+
+def test_class_numbers_take_the_users_names():
+    names = {"label.names": "bad / good"}
+    found = read("x.csv", "text,label\nx,1\ny,0.0\nz,good\n", **names)
+    assert [row["label"] for row in found] == ["good", "bad", "good"]
+    with pytest.raises(DataError, match=r"line 2: label '2' is not the number.*'bad', 'good'"):
+        read("x.csv", "text,label\nx,2\n", **names)
+    with pytest.raises(DataError, match="needs the names"):
+        read("x.csv", "text,label\nx,0\n", **{"label.names": "bad"})
+
+
+def test_an_accent_typed_in_two_ways_is_one_label():
+    assert {row["label"] for row in read("x.csv", "text,label\nx,é\ny,e\u0301\n")} == {"é"}
+
+
+def test_rows_go_on_past_a_bad_one():
+    write("x.csv", "id,text,label\n1,x,a\n2,y\n3,z, \n4,w,b\n")
+    rows = list(Data.of("x.csv").rows(LABELLED))
+    assert [isinstance(row, BadRow) for row in rows] == [False, True, True, False]
+    assert [row.stored.get("id") for row in rows] == ["1", None, "3", "4"]

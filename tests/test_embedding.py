@@ -181,7 +181,7 @@ def test_a_failed_run_leaves_the_earlier_output(embedding_bundle, command, tmp_p
     output.write_text("earlier")
     assert "line 2" in command("run", embedding_bundle, "--input", source, "-o", output).stderr
     assert "is the input too" in command("run", embedding_bundle, "--input", source, "-o", source).stderr
-    assert "ends in .jsonl" in command("run", embedding_bundle, "a", "-o", tmp_path / "out.csv").stderr
+    assert "ends in .jsonl" in command("run", embedding_bundle, "a", "-o", tmp_path / "out.xlsx").stderr
     assert output.read_text() == "earlier"
     assert set(tmp_path.iterdir()) == {source, output}
 

@@ -1,19 +1,64 @@
-"""How well similarities between vectors follow the scores of pairs."""
+"""Scores a model in the way that the data's shape asks for."""
+
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from taskzoo import EvaluateRequest, ModelError, Scores
+from taskzoo import Data, DataError, EvaluateRequest, InputError, ModelError, Scores
 from taskzoo.metrics import pearson, spearman
-from taskzoo_embedding.data import read_pairs
+from taskzoo_embedding.beir import find_qrels, read_retrieval
+from taskzoo_embedding.data import Example, Kind, one_kind, read_examples
+from taskzoo_embedding.options import EmbeddingEvaluateOptions
 from taskzoo_embedding.predict import unit
+from taskzoo_embedding.probe import score_probe
+from taskzoo_embedding.retrieval import as_retrieval, score_retrieval
+from taskzoo_embedding.vectors import Embedder
 
 
-def score_pairs(request: EvaluateRequest) -> Scores:
-    pairs = read_pairs(request.data)
-    rows = {text: row for row, text in enumerate(dict.fromkeys(pairs.firsts + pairs.seconds))}
-    vectors = np.asarray(request.model.predict(list(rows)))
-    a, b = (vectors[[rows[text] for text in side]].astype(np.float64) for side in (pairs.firsts, pairs.seconds))
+def score_embeddings(request: EvaluateRequest) -> Scores:
+    data, options = request.data, request.options or EmbeddingEvaluateOptions()
+    if options.mteb:
+        if data.sources or options.probe_data:
+            raise InputError("mteb brings its own data. Leave out --data and --probe-data, or --mteb.")
+        from taskzoo_embedding.mteb_model import score_mteb
+
+        return score_mteb(request.model, options.mteb, options.dimensions)
+    data.split()
+    embed = Embedder(request.model, options.dimensions)
+    if options.probe_data:
+        return score_probe(embed, _classes(data), _classes(Data.of(options.probe_data, data.columns)))
+    if judgements := [qrels for source in data.sources if (qrels := find_qrels(data, source, "scoring"))]:
+        if len(data.sources) > 1:
+            raise DataError(f"{judgements[0]} is scored against its own corpus. Give no other data with it.")
+        return score_retrieval(embed, read_retrieval(data, judgements[0]))
+    examples = list(read_examples(data, "scoring"))
+    kind = one_kind(examples, data, "Give one kind to score on; in `train`, as --eval-data.")
+    if kind == Kind.TEXTS:
+        raise DataError(
+            f"{', '.join(data.sources)} holds only texts, which give no score. Give pairs with scores or labels, "
+            "positive pairs, labelled texts or a BEIR folder; `--columns` says which column is which."
+        )
+    if kind == Kind.CLASSES:
+        return score_probe(embed, examples, None)
+    if kind == Kind.POSITIVE:
+        return score_retrieval(embed, as_retrieval(examples))
+    if len({each.target for each in examples}) < 2:
+        raise DataError(f"Every pair in {', '.join(data.sources)} has the same score. Give pairs whose scores differ.")
+    return _score_pairs(embed, examples)
+
+
+def _classes(data: Data) -> list[Example]:
+    examples = list(read_examples(data, "scoring"))
+    if (kind := one_kind(examples, data)) != Kind.CLASSES:
+        raise DataError(f"A linear probe needs {Kind.CLASSES}, but {', '.join(data.sources)} holds {kind}.")
+    return examples
+
+
+def _score_pairs(embed: Embedder, pairs: Sequence[Example]) -> Scores:
+    """How well similarities between vectors follow the scores."""
+    vectors = embed([text for pair in pairs for text in pair.texts]).astype(np.float64)
+    a, b = vectors[::2], vectors[1::2]
     similarities: dict[str, NDArray[np.float64]] = {
         # Rounded, so that pairs of equal texts tie instead of being ranked by their last bits.
         "cosine": (unit(a) * unit(b)).sum(1).round(12),
@@ -23,9 +68,10 @@ def score_pairs(request: EvaluateRequest) -> Scores:
     }
     if any(np.ptp(values) == 0 for values in similarities.values()):
         raise ModelError("The model finds every pair equally similar, so no correlation exists. Use more pairs.")
+    scores = [pair.target for pair in pairs]
     metrics = {
-        f"{correlation.__name__}_{name}": correlation(pairs.scores, values)
+        f"{correlation.__name__}_{name}": correlation(scores, values)
         for name, values in similarities.items()
         for correlation in (spearman, pearson)
     }
-    return Scores("spearman_cosine", metrics, len(pairs.scores))
+    return Scores("spearman_cosine", metrics, len(scores))

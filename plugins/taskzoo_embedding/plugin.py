@@ -1,13 +1,14 @@
 """The embedding task's hooks."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from taskzoo import (
     EvaluateRequest,
     Export,
     ExportRequest,
     Fit,
+    Model,
     Pipeline,
     PipelineRequest,
     Scores,
@@ -19,8 +20,10 @@ from taskzoo import (
     needs_extra,
 )
 from taskzoo_embedding.data import read_samples
-from taskzoo_embedding.evaluate import score_pairs
+from taskzoo_embedding.evaluate import score_embeddings
+from taskzoo_embedding.options import EmbeddingEvaluateOptions, EmbeddingTrainOptions
 from taskzoo_embedding.predict import EmbeddingOptions, EmbeddingPipeline
+from taskzoo_embedding.settings import adopt
 from taskzoo_embedding.wire import EmbeddingWire
 from taskzoo_embedding.zoo import MODELS
 
@@ -40,6 +43,18 @@ def _recognise(source: Source) -> Fit:
     return Fit.POSSIBLE if pretrained else Fit.NO
 
 
+def _prompts(model: Model) -> dict[str, str]:
+    """What `prompt_name` may name."""
+    return dict(model.pipeline.settings["prompts"])
+
+
+def _for_mteb(model: Model, name: str = "taskzoo/model", dimensions: int | None = None) -> Any:
+    """The model as `mteb.evaluate` takes it."""
+    from taskzoo_embedding.mteb_model import MtebModel
+
+    return MtebModel(model, name, dimensions)
+
+
 @hookimpl
 def task() -> Task:
     return Task(
@@ -49,6 +64,10 @@ def task() -> Task:
         hub_tags=("sentence-similarity", "feature-extraction"),
         default_base="sentence-transformers/all-MiniLM-L6-v2",
         options=EmbeddingOptions,
+        train_options=EmbeddingTrainOptions,
+        evaluate_options=EmbeddingEvaluateOptions,
+        methods={"prompts": _prompts, "for_mteb": _for_mteb},
+        adopt=adopt,
         wire=EmbeddingWire,
     )
 
@@ -61,14 +80,14 @@ def pipeline(request: PipelineRequest) -> Pipeline:
 @hookimpl
 def train(request: TrainRequest) -> float:
     with needs_extra("train", "Training"):
-        from taskzoo_embedding.train import train_on_pairs
+        from taskzoo_embedding.train import train_embeddings
 
-    return train_on_pairs(request)
+    return train_embeddings(request)
 
 
 @hookimpl
 def evaluate(request: EvaluateRequest) -> Scores:
-    return score_pairs(request)
+    return score_embeddings(request)
 
 
 @hookimpl

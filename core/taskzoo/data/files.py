@@ -87,7 +87,7 @@ def read_lines(source: str) -> Iterator[str]:
             if len(line) > MAX_CHARS:
                 raise DataError(f"{name_of(source)}, line {number} is longer than {MAX_CHARS:,} characters. Split it.")
             # UTF-16 without a byte-order mark is valid UTF-8, in which every other byte is NUL.
-            if (not line.isascii() and _BAD_BYTE.search(line)) or (number == 1 and "\0" in line):
+            if (not line.isascii() and _BAD_BYTE.search(line)) or (number == 1 and 3 * line.count("\0") >= len(line)):
                 raise DataError(f"{name_of(source)} is not UTF-8 text, as line {number} shows. {_SAVE_AS_UTF8}")
             yield line
 

@@ -15,6 +15,8 @@ Converter = Callable[[Any], Any]
 """Raises ValueError with words that follow the value in a message."""
 
 _THOUSANDS = re.compile(r"\s*[+-]?[1-9]\d{0,2},\d{3}\s*")
+_SIGNS = str.maketrans("．，－−＋", ".,--+")
+"""As Chinese and Japanese keyboards and word processors type them. float() reads such digits by itself."""
 
 _short = reprlib.Repr()
 _short.maxstring = _short.maxother = 60
@@ -37,6 +39,7 @@ def to_text(value: Any) -> str:
 
 def to_number(value: Any, decimal_comma: bool = False) -> float:
     if isinstance(value, str):
+        value = value if value.isascii() else value.translate(_SIGNS)
         if "," in value and not decimal_comma and _THOUSANDS.fullmatch(value):
             raise ValueError("has a comma that may mark decimals or thousands. Write 1.234 or 1234")
         value = None if "_" in value else value.replace(",", ".")  # float() would read 1_0 as 10.

@@ -1,0 +1,111 @@
+"""Retrieval data in BEIR's layout: corpus.jsonl, queries.jsonl and qrels/SPLIT.tsv."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from taskzoo import Column, Data, DataError, Shape
+from taskzoo.data.files import warn_once
+from taskzoo.data.values import show
+from taskzoo.fitting.holdout import Side, keeps
+
+Use = Literal["training", "scoring", "any"]
+
+_TRAINING = ("train",)
+_SCORING = ("test", "dev", "validation")
+
+_ENTRIES = Shape(
+    "documents or queries",
+    (
+        Column("id", ("doc_id", "corpus_id", "query_id", "qid", "pid"), "label"),
+        Column("title", required=False),
+        Column("text", ("contents", "content", "query")),
+    ),
+)
+_JUDGEMENTS = Shape(
+    "judgements",
+    (
+        Column("query_id", ("qid",), "label"),
+        Column("corpus_id", ("doc_id", "pid"), "label"),
+        Column("score", ("relevance", "rel", "grade"), "number"),
+    ),
+)
+
+
+@dataclass(frozen=True)
+class Retrieval:
+    queries: list[str]
+    documents: list[str]
+    grades: list[dict[int, float]]
+    """For each query, by the index of each judged document. A negative index is one that the corpus lacks."""
+    own: list[int | None]
+    """For each query, the document that is the query itself, and so no result."""
+
+
+def find_qrels(data: Data, source: str, use: Use) -> Path | None:
+    """The judgements that a source stands for: itself if it lies in qrels/, or the split of a BEIR folder for `use`."""
+    held_out = isinstance(data, Side)  # of the training split
+    splits = {"training": _TRAINING, "scoring": _TRAINING if held_out else _SCORING, "any": _TRAINING + _SCORING}[use]
+    path = Path(source)
+    if path.absolute().parent.name.lower() == "qrels" and path.is_file():
+        return path.absolute()
+    if not (folder := _child(path, ("qrels",))) or not folder.is_dir():
+        return None
+    if found := _child(folder, splits):
+        return found
+    names = sorted(file.name for file in folder.iterdir())
+    raise DataError(f"{folder} has no {splits[0]}.tsv, only {show(names)}. Name one of its files instead of {source}.")
+
+
+def read_retrieval(data: Data, qrels: Path) -> Retrieval:
+    """The queries that `qrels` judges and `data` keeps, and the whole corpus."""
+    if data.columns:
+        raise DataError(f"{qrels} is in BEIR's layout, whose columns are fixed. Leave out --columns.")
+    texts = dict(_entries(qrels, "queries"))
+    corpus = dict(_entries(qrels, "corpus"))
+    indexes = {key: index for index, key in enumerate(corpus)}
+    grades: dict[str, dict[int, float]] = {}
+    absent = []
+    for record in Data.of(qrels).records(_JUDGEMENTS):
+        query, document, grade = record.values.values()
+        if query not in texts:
+            raise DataError(f"{record.place}: no query has the id {show(query)}. Add it, or remove the row.")
+        if document not in corpus:
+            absent.append(f"{record.place}: no document has the id {show(document)}")
+        grades.setdefault(query, {})[indexes.get(document, -len(absent))] = grade
+    if not any(index >= 0 and grade > 0 for each in grades.values() for index, grade in each.items()):
+        raise DataError(f"{qrels} finds no document of the corpus relevant. Check its ids, and use scores above 0.")
+    if absent:  # Some published sets have a few.
+        warn_once(f"{absent[0]}. Such documents ({len(absent):,}) count as not found.")
+    kept = [key for key in grades if keeps(data, texts[key])]
+    return Retrieval(
+        [texts[key] for key in kept],
+        list(corpus.values()),
+        [grades[key] for key in kept],
+        [indexes[key] if key in corpus and corpus[key].endswith(texts[key]) else None for key in kept],
+    )
+
+
+def read_corpora(data: Data, use: Use) -> list[str]:
+    """Every document of the sources that are in BEIR's layout, judged or not."""
+    judgements = filter(None, (find_qrels(data, source, use) for source in data.sources))
+    return [text for qrels in judgements for _, text in _entries(qrels, "corpus")]
+
+
+def _child(folder: Path, stems: Sequence[str]) -> Path | None:
+    entries = sorted(folder.iterdir()) if folder.is_dir() else []
+    return next((x for stem in stems for x in entries if x.name.lower().partition(".")[0] == stem), None)
+
+
+def _entries(qrels: Path, stem: str) -> Iterator[tuple[str, str]]:
+    """(id, text). A title goes before its text, as in BEIR."""
+    if not (path := _child(qrels.parent.parent, (stem,))):
+        raise DataError(f"{qrels.parent.parent} has no {stem}.jsonl. Put it beside the folder qrels.")
+    seen = set()
+    for record in Data.of(path).records(_ENTRIES):
+        key = record.values["id"]
+        if key in seen:
+            raise DataError(f"{record.place} repeats the id {show(key)}. Give each its own.")
+        seen.add(key)
+        yield key, f"{record.values.get('title', '')} {record.values['text']}".strip()
