@@ -16,10 +16,19 @@ class Forward(nn.Module):
         self.eval()
 
     def forward(self, *tensors: Tensor) -> Tensor:
+        return self.finish(self.hidden(*tensors), *tensors)
+
+    def hidden(self, *tensors: Tensor) -> Tensor:
+        """The backbone's output, (items, tokens, width)."""
         feed = dict(zip(self._network.inputs, tensors, strict=True))
         inputs = {name: feed[name] for name in ("input_ids", "token_type_ids") if name in feed}
         no_cache = {"use_cache": False} if getattr(self.backbone.config, "use_cache", False) else {}
-        hidden = self.backbone(**inputs, **no_cache)[0]
+        hidden: Tensor = self.backbone(**inputs, **no_cache)[0]
+        return hidden
+
+    def finish(self, hidden: Tensor, *tensors: Tensor) -> Tensor:
+        """The head's output."""
+        feed = dict(zip(self._network.inputs, tensors, strict=True))
         if self._network.axis == "item":
             output: Tensor = self.head(
                 hidden, ones_like(feed["input_ids"]), **{x: feed[x] for x in self._network.extras}
