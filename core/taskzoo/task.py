@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from taskzoo.agreement import Measure, plain
 from taskzoo.data import TEXT, Data, Record, Shape
+from taskzoo.distillation import Distillation, distilling
 from taskzoo.errors import ModelError
 from taskzoo.options import NoOptions
 from taskzoo.rows import Axis, Floats, Rows, check_finite
@@ -73,6 +74,8 @@ class Task:
     """How the task looks over HTTP. The default serves any task."""
     adopt: Callable[[Source], Adoption] | None = None
     """Describes, from its files alone, a model that has only Optimum's ONNX graph."""
+    distillation: Callable[[Mapping[str, Any]], Distillation] = field(default=distilling())
+    """What `shrink` must keep of a model, given its `Export.settings`. The default suits any encoder."""
 
 
 def input_of(row: Record) -> Any:

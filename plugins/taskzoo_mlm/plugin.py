@@ -18,6 +18,7 @@ from taskzoo import (
     hookimpl,
     needs_extra,
 )
+from taskzoo.distillation import distilling
 from taskzoo_mlm.data import read_samples
 from taskzoo_mlm.evaluate import score_masked
 from taskzoo_mlm.predict import MlmOptions, MlmPipeline, recover
@@ -42,6 +43,7 @@ def task() -> Task:
         samples=read_samples,
         wire=MlmWire,
         adopt=adopt,
+        distillation=distilling("classes"),
         hub_tags=("fill-mask",),
         default_base="distilbert/distilbert-base-uncased",
         options=MlmOptions,

@@ -19,6 +19,7 @@ from taskzoo import (
     hookimpl,
     needs_extra,
 )
+from taskzoo.distillation import distilling
 from taskzoo.head_options import HeadTrainOptions
 from taskzoo_ner.data import WORDS, read_samples
 from taskzoo_ner.evaluate import score_tagger
@@ -43,6 +44,7 @@ def task() -> Task:
         samples=read_samples,
         wire=NerWire,
         adopt=adopt,
+        distillation=distilling("classes"),
         hub_tags=("token-classification",),
         default_base="distilbert/distilbert-base-cased",
         inputs=(TEXT, WORDS),

@@ -18,6 +18,7 @@ from taskzoo import (
     hookimpl,
     needs_extra,
 )
+from taskzoo.distillation import distilling
 from taskzoo.head_options import HeadTrainOptions
 from taskzoo_qa.data import QUESTIONS, read_samples
 from taskzoo_qa.evaluate import score_reader
@@ -42,6 +43,7 @@ def task() -> Task:
         samples=read_samples,
         wire=QaWire,
         adopt=adopt,
+        distillation=distilling("places"),
         hub_tags=("question-answering",),
         default_base="distilbert/distilbert-base-uncased",
         inputs=(QUESTIONS,),
