@@ -30,7 +30,8 @@ def test_a_moved_bundle_runs_without_torch_or_network(embedding_bundle, bundle_c
 def test_a_missing_extra_gives_its_install_command(embedding_checkpoint, edge_command, tmp_path):
     result = edge_command("export", embedding_checkpoint, "-o", tmp_path / "out")
     assert result.returncode == 1
-    assert "pip install '.[export]'" in result.stderr
+    assert "pip install" in result.stderr
+    assert "[export]" in result.stderr
     assert "Traceback" not in result.stderr
 
 

@@ -76,12 +76,20 @@ class Bundle:
     def size_bytes(self) -> int:
         return sum((self.path / name).stat().st_size for name in self.manifest.files if name != CARD)
 
+    @property
+    def made_for_gpu(self) -> bool:
+        return "engine_checked_on" in self.manifest.gate
+
     def probes(self) -> Probes:
         return Probes(**json.loads((self.path / PROBES).read_bytes()))
 
 
 def is_bundle(path: Path) -> bool:
     return (path / MANIFEST).is_file()
+
+
+def files_in(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.rglob("*") if not path.is_dir())
 
 
 def file_hash(path: Path) -> str:
@@ -105,7 +113,11 @@ def check_replaceable(destination: Path) -> None:
         listed = {MANIFEST, *json.loads((destination / MANIFEST).read_bytes())["files"]}
     except (OSError, ValueError, KeyError, TypeError):
         listed = set()
-    if others := sorted(path.name for path in destination.iterdir() if path.name not in listed):
+    # Only the bundle's own subfolders are entered, so a wrong path to a large tree is refused at once.
+    folders = {destination, *(destination / parent for name in listed for parent in Path(name).parents)}
+    found = (path for folder in folders if folder.is_dir() for path in folder.iterdir())
+    names = (path.relative_to(destination).as_posix() for path in found if not (path in folders and path.is_dir()))
+    if others := sorted(name for name in names if name not in listed):
         raise OutputError(
             f"{destination} holds files that are not part of a bundle ({', '.join(others[:3])}), "
             "so it is not replaced. Choose another path, or move them away."
@@ -129,7 +141,19 @@ Agreement with the source in {manifest.gate["reference"]}, on {manifest.gate["sa
 | Measure | Value | Limit |
 |---|---|---|
 {measures}
-"""
+{engine_note(manifest)}"""
+
+
+def engine_note(manifest: Manifest) -> str:
+    """For a bundle that is made for a GPU, whether its engine has run. Otherwise empty."""
+    if "engine_checked_on" not in manifest.gate:
+        return ""
+    if checked_on := manifest.gate["engine_checked_on"]:
+        return f"\nThe gate ran on the engine itself: {checked_on}.\n"
+    return (
+        "\nThe engine is unchecked: the gate ran the same graph on a CPU. On the GPU that will serve it, run "
+        "`taskzoo verify PATH --device cuda`. Loading it there makes the same check.\n"
+    )
 
 
 def _checksum(content: dict[str, Any]) -> str:

@@ -6,21 +6,23 @@ import math
 import os
 import random
 from dataclasses import asdict, replace
-from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
 from taskzoo import bundle as bundles
+from taskzoo.adopting import graph_of
+from taskzoo.agreement import ROUNDING
 from taskzoo.bundle import Bundle, Manifest
 from taskzoo.cpu import thread_count
 from taskzoo.data import Data
+from taskzoo.diagnosis import versions
 from taskzoo.engine import PRECISIONS, Target, TargetRequest
 from taskzoo.errors import InputError, ModelError
 from taskzoo.evaluating import DataName
 from taskzoo.gate import Gate
 from taskzoo.host import Plugin
-from taskzoo.model import ModelName, find
-from taskzoo.probes import record_probes
+from taskzoo.model import ModelName, check_device, find
+from taskzoo.probes import GPU_ROUNDING, record_probes
 from taskzoo.publish import publish, staging
 from taskzoo.search import Search, Trial
 from taskzoo.source import Source
@@ -28,6 +30,7 @@ from taskzoo.task import Export, ExportRequest
 
 log = logging.getLogger("taskzoo")
 
+MAX_BATCH = 1024
 OWN_GATE_SAMPLES = 300
 OWN_CALIBRATION_SAMPLES = 64
 _LIBRARIES = ("taskzoo", "torch", "transformers", "tokenizers", "onnxruntime")
@@ -43,13 +46,22 @@ def export(
     data: DataName | None = None,
     max_drop: float = 0.01,
     max_length: int | None = None,
+    max_batch: int | None = None,
+    device: str | None = None,
     threads: int | None = None,
 ) -> Bundle:
-    """Export a checkpoint or a hub id. The bundle is published only if it passes the quality gate."""
+    """Export a checkpoint or a hub id. The bundle is published only if it passes the quality gate.
+
+    `device` is where the gate runs the candidates. By default that is the GPU if the target is made for one and its
+    engine works here, and otherwise the CPU.
+    """
     if precision not in PRECISIONS:
         raise InputError(f"No precision '{precision}'. Use one of {', '.join(PRECISIONS)}.")
     if not 0 <= max_drop < 1:
         raise InputError(f"max_drop is a share from 0 up to 1, such as 0.01 for 1%, not {max_drop}.")
+    if max_batch is not None and not 1 <= max_batch <= MAX_BATCH:
+        raise InputError(f"--max-batch must be between 1 and {MAX_BATCH}, not {max_batch}.")
+    check_device(device or "cpu")
     destination = Path(output).expanduser()
     bundles.check_replaceable(destination)
     found = find(model, task)
@@ -58,15 +70,34 @@ def export(
         raise ModelError(
             f"{os.fspath(model)} is already a bundle. Export its source, {source.manifest.source['name']}."
         )
+    if graph_of(source):
+        raise ModelError(f"{source.name} is already exported: it has ONNX files and no weights. Export its source.")
     with staging(destination) as scratch:
         calibration, samples, labelled = _own_samples(found.plugin, data)
         make_target = found.host.load("target", target)
+        for_gpu = getattr(make_target, "device", "cpu") == "cuda"
+        if max_batch and not for_gpu:
+            raise InputError(f"The target '{target}' takes batches of any size. Leave out --max-batch.")
         log.info("Loading %s", source.name)
-        described: Export = found.plugin.call("export", ExportRequest(source, max_length))
+        described = _describe(found.plugin, source, max_length, getattr(make_target, "usual_length", None))
         search = Search(found, described, thread_count(threads), scratch)
         source_model = search.model(search.engine("torch", None))
         samples = [*described.samples, *samples]
         calibration = [each for each in (*described.calibration, *calibration) if each not in samples]
+        log.info("Tracing")
+        writer: Target = make_target(
+            TargetRequest(
+                described.network,
+                described.max_length,
+                calibrate=lambda engine: search.model(engine).observe(calibration),
+                rehearse=lambda engine: search.model(engine).observe(samples),
+                source=source,
+                precision=precision,
+                max_batch=max_batch,
+            )
+        )
+        on_gpu = device == "cuda" or (for_gpu and device is None)
+        checked_on = search.use_gpu(writer, required=device == "cuda") if on_gpu else None
         log.info("Running %s on %d inputs", described.reference.name, len(samples))
         gate = Gate(
             samples,
@@ -74,15 +105,12 @@ def export(
             labelled,
             max_drop,
         )
-        log.info("Tracing")
-        writer: Target = make_target(
-            TargetRequest(
-                described.network, described.max_length, lambda engine: search.model(engine).observe(calibration)
-            )
-        )
-        trials, best = search.run(writer, gate, precision)
+        trials, best = search.run(writer, gate, precision, by_speed=not for_gpu)
+        least = GPU_ROUNDING if for_gpu and best.candidate.precision != "fp32" else ROUNDING
         # The plugin's own samples: a user's data stays out of the bundle.
-        probes = record_probes(source_model.pipeline, described.samples, gate.expected, best.verdict.observations)
+        probes = record_probes(
+            source_model.pipeline, described.samples, gate.expected, best.verdict.observations, least
+        )
 
         manifest = Manifest(
             format_version=bundles.FORMAT_VERSION,
@@ -99,19 +127,29 @@ def export(
             axis=described.network.axis,
             max_length=described.max_length,
             settings=json.loads(json.dumps(described.settings)),
-            libraries=_library_versions(),
-            gate=_report(described, gate, trials, best),
+            libraries=versions(_LIBRARIES),
+            gate=_report(described, gate, trials, best) | ({"engine_checked_on": checked_on} if for_gpu else {}),
             files={},
         )
         (best.folder / bundles.TOKENIZER).write_text(described.tokenizer_json, "utf-8")
         (best.folder / bundles.PROBES).write_text(json.dumps(probes), "utf-8")
         (best.folder / bundles.CARD).write_text(bundles.model_card(manifest), "utf-8")
-        manifest = replace(
-            manifest, files={path.name: bundles.file_hash(path) for path in sorted(best.folder.iterdir())}
-        )
+        names = {path.relative_to(best.folder).as_posix(): path for path in bundles.files_in(best.folder)}
+        manifest = replace(manifest, files={name: bundles.file_hash(path) for name, path in names.items()})
         bundles.write_manifest(best.folder, manifest)
         publish(best.folder, destination, bundles.check_replaceable)
-    return Bundle(destination, manifest)
+    bundle = Bundle(destination, manifest)
+    found.plugin.manager.hook.exported(bundle=bundle, task=found.plugin.name)
+    return bundle
+
+
+def _describe(plugin: Plugin, source: Source, max_length: int | None, usual_length: int | None) -> Export:
+    described: Export = plugin.call("export", ExportRequest(source, max_length))
+    if max_length or not usual_length or described.max_length <= usual_length:
+        return described
+    log.warning("Exporting for %d tokens. --max-length goes up to %d.", usual_length, described.max_length)
+    del described  # so that the weights are not in memory twice
+    return _describe(plugin, source, usual_length, None)
 
 
 def _own_samples(plugin: Plugin, data: DataName | None) -> tuple[list[Any], list[Any], Data | None]:
@@ -150,13 +188,3 @@ def _report(described: Export, gate: Gate, trials: list[Trial], best: Trial) -> 
             for trial in trials
         ],
     }
-
-
-def _library_versions() -> dict[str, str]:
-    versions = {}
-    for name in _LIBRARIES:
-        try:
-            versions[name] = version(name)
-        except PackageNotFoundError:
-            continue
-    return versions

@@ -11,11 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from taskzoo import options as task_options
+from taskzoo.adopting import adopt, graph_of
 from taskzoo.bundle import TOKENIZER, Bundle, is_bundle
 from taskzoo.cpu import thread_count
 from taskzoo.engine import DEVICES, Engine, EngineRequest
 from taskzoo.errors import InputError, ModelError, PluginError
 from taskzoo.host import Host, Plugin
+from taskzoo.probes import admit
 from taskzoo.source import Source, find_source
 from taskzoo.task import Export, ExportRequest, Pipeline, PipelineRequest
 from taskzoo.text import TextEncoder
@@ -109,7 +111,17 @@ class Found:
     stored: Bundle | Source
 
     def load(self, device: str = "cpu", threads: int | None = None, max_length: int | None = None) -> Model:
+        """On a GPU, a bundle must first give its recorded answers."""
+        model = self.open(device, threads, max_length)
+        if isinstance(self.stored, Bundle):
+            admit(self.stored, model, device)
+        return model
+
+    def open(self, device: str = "cpu", threads: int | None = None, max_length: int | None = None) -> Model:
         check_device(device)
+        if isinstance(self.stored, Source) and graph_of(self.stored):
+            parts = adopt(self.host, self.plugin, self.stored, device, thread_count(threads), max_length)
+            return Model(self.plugin, *parts)
         if isinstance(self.stored, Source):
             export: Export = self.plugin.call("export", ExportRequest(self.stored, max_length))
             encoder = TextEncoder(export.tokenizer_json, export.max_length)

@@ -1,23 +1,35 @@
 """A bundle's probes: recorded at export, and run again by `verify`."""
 
+from __future__ import annotations
+
+import logging
 import math
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from taskzoo.agreement import ROUNDING, Measure, plain, to_rounding
-from taskzoo.bundle import Bundle
-from taskzoo.model import ModelName, load
+from taskzoo.bundle import TOKENIZER, Bundle
+from taskzoo.errors import GateError
 from taskzoo.task import Pipeline
+from taskzoo.text import TextEncoder
+
+if TYPE_CHECKING:
+    from taskzoo.model import Model, ModelName
+
+log = logging.getLogger("taskzoo")
 
 PROBE_COUNT = 12
 _NOISE_FACTOR = 3
 """Another CPU rounds differently, which draws quantisation's noise anew. Two draws stay within this many of one."""
+GPU_ROUNDING = 0.01
+"""What a GPU's half precision may move a number, as `ROUNDING` counts it. A run on the CPU does not show this noise,
+since it keeps fp16 intermediates in fp32."""
 
 
 def record_probes(
-    pipeline: Pipeline, samples: Sequence[Any], expected: Sequence[Any], actual: Sequence[Any]
+    pipeline: Pipeline, samples: Sequence[Any], expected: Sequence[Any], actual: Sequence[Any], least: float = ROUNDING
 ) -> dict[str, Any]:
     """Samples from the shortest to the longest, given the reference's observations and the bundle's."""
     by_size = sorted(range(len(samples)), key=lambda index: len(repr(samples[index])))
@@ -27,18 +39,56 @@ def record_probes(
     return {
         "inputs": [plain(samples[index]) for index in chosen],
         "observations": plain(recorded),
-        "tolerance": max(ROUNDING, _NOISE_FACTOR * noise) if math.isfinite(noise) else ROUNDING,
+        "tolerance": max(least, _NOISE_FACTOR * noise) if math.isfinite(noise) else least,
     }
 
 
 def verify(bundle: ModelName, *, device: str = "cpu", threads: int | None = None) -> list[Measure]:
     """Check a bundle's files, and compare its answers here with those recorded at export."""
+    from taskzoo.model import find
+
     opened = Bundle.open(Path(bundle).expanduser())
-    model = load(opened, device=device, threads=threads)
-    probes = opened.probes()
+    return compare(opened, find(opened).open(device, threads), device)
+
+
+def admit(bundle: Bundle, model: Model, device: str) -> None:
+    """Refuse a bundle that does not give its recorded answers on a GPU.
+
+    A GPU's engine is made on the machine that runs it, so no check at export can speak for it.
+    """
+    if device == "cpu":
+        if bundle.made_for_gpu:
+            log.warning("%s is made for a GPU, and runs slowly on the CPU. Use --device cuda.", bundle.path)
+        return
+    if model.max_length != bundle.manifest.max_length:
+        encoder = TextEncoder((bundle.path / TOKENIZER).read_text("utf-8"), bundle.manifest.max_length)
+        model = type(model)(model.plugin, model.pipeline.engine, encoder, bundle.manifest.settings)
+    if failures := [str(each) for each in compare(bundle, model, device) if not each.passed]:
+        raise refusal(bundle.path, failures, device)
+
+
+def refusal(path: ModelName, failures: Sequence[str], device: str) -> GateError:
+    graphs = "" if device == "cpu" else " To rule out CUDA graphs, set TASKZOO_CUDA_GRAPHS=0."
+    return GateError(
+        f"{path} does not give its recorded answers here: {'; '.join(failures)}. "
+        f"Export it again on this machine, or with --precision fp32.{graphs}"
+    )
+
+
+def compare(bundle: Bundle, model: Model, device: str = "cpu") -> list[Measure]:
+    """How far a bundle's model is from the answers recorded at export."""
+    measures = _compare_once(bundle, model)
+    # On a GPU a shape's first run records a CUDA graph, and only later ones replay it.
+    if device != "cpu" and all(each.passed for each in measures):
+        return _compare_once(bundle, model)
+    return measures
+
+
+def _compare_once(bundle: Bundle, model: Model) -> list[Measure]:
+    probes = bundle.probes()
     actual = [model.pipeline.condense(each) for each in model.observe(probes.inputs)]
     difference = replace(to_rounding(probes.observations, actual), limit=probes.tolerance)
     # The numbers come first: among so few probes, one near tie would fail a measure that counts answers.
-    if difference.passed or opened.manifest.precision == "fp32":
+    if difference.passed or bundle.manifest.precision == "fp32":
         return [difference]
     return model.pipeline.agreement(probes.observations, actual)

@@ -6,8 +6,9 @@ import statistics
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from taskzoo.bundle import files_in
 from taskzoo.engine import Candidate, Engine, EngineRequest, Target
-from taskzoo.errors import GateError
+from taskzoo.errors import GateError, TaskzooError
 from taskzoo.gate import Gate, Verdict, timed
 from taskzoo.model import Found, Model
 from taskzoo.task import Export
@@ -35,9 +36,24 @@ class Search:
     def __init__(self, found: Found, described: Export, threads: int, scratch: Path) -> None:
         self._found, self._described, self._threads, self._scratch = found, described, threads, scratch
         self._encoder = TextEncoder(described.tokenizer_json, described.max_length)
+        self.device = "cpu"
+        """Where candidates run."""
 
-    def run(self, target: Target, gate: Gate, precision: str) -> tuple[list[Trial], Trial]:
-        """Every candidate tried, and the one to publish."""
+    def use_gpu(self, target: Target, required: bool) -> str | None:
+        """Run candidates on the GPU from now on, if the target's engine works there, and say what will run them."""
+        engine = self._found.host.load("engine", target.engine)
+        try:
+            found = str(engine.check("cuda")) if hasattr(engine, "check") else target.engine
+        except TaskzooError as error:
+            if required:
+                raise
+            log.info("The gate runs the graph on the CPU, since the engine cannot run here: %s", error)
+            return None
+        self.device = "cuda"
+        return found
+
+    def run(self, target: Target, gate: Gate, precision: str, by_speed: bool = True) -> tuple[list[Trial], Trial]:
+        """Every candidate tried, and the one to publish: the fastest, or without `by_speed` the lowest precision."""
         exact = self._try(target, next(target.candidates("fp32")), gate, 0)
         if not exact.verdict.passed:
             raise GateError(
@@ -50,7 +66,7 @@ class Search:
                 trials.append(self._try(target, candidate, gate, len(trials)))
                 if trials[-1].verdict.passed:
                     break
-        if precision == "auto" and len(trials) > 1 and trials[-1].verdict.passed:
+        if by_speed and precision == "auto" and len(trials) > 1 and trials[-1].verdict.passed:
             trials[0], trials[-1] = self._race(target, gate, exact, trials[-1])
         eligible = [each for each in trials if each.verdict.passed and precision in ("auto", each.candidate.precision)]
         if not eligible:
@@ -58,7 +74,7 @@ class Search:
                 f"No {precision} export passed the gate; the last had {trials[-1].verdict.failures}. "
                 "Nothing was published. Use --precision auto."
             )
-        return trials, max(eligible, key=lambda trial: trial.verdict.items_per_s)
+        return trials, max(eligible, key=lambda trial: trial.verdict.items_per_s) if by_speed else eligible[-1]
 
     def _race(self, target: Target, gate: Gate, exact: Trial, lower: Trial) -> tuple[Trial, Trial]:
         """Settle a close result by timing the two in turns."""
@@ -79,16 +95,19 @@ class Search:
         folder = self._scratch / str(number)
         folder.mkdir()
         candidate.write(folder)
-        size_bytes = sum(path.stat().st_size for path in folder.iterdir())
-        verdict = gate.judge(self.model(self.engine(target.engine, folder)), exact=candidate.precision == "fp32")
+        size_bytes = sum(path.stat().st_size for path in files_in(folder))
+        verdict = Verdict(list(candidate.measures), 0.0, [])
+        if verdict.passed:
+            judged = gate.judge(self.model(self.engine(target.engine, folder)), exact=candidate.precision == "fp32")
+            verdict = replace(judged, measures=[*judged.measures, *verdict.measures])
         if not verdict.passed:
             log.info("  refused: %s", verdict.failures)
             shutil.rmtree(folder, ignore_errors=True)
         return Trial(candidate, verdict, folder, size_bytes)
 
     def engine(self, name: str, folder: Path | None) -> Engine:
-        network = self._described.network
-        request = EngineRequest(folder or network, network.axis, self._described.max_length, "cpu", self._threads)
+        network, device = self._described.network, self.device if folder else "cpu"
+        request = EngineRequest(folder or network, network.axis, self._described.max_length, device, self._threads)
         engine: Engine = self._found.host.load("engine", name)(request)
         return engine
 

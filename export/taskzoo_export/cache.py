@@ -15,7 +15,16 @@ import numpy as np
 import onnx_ir as ir
 
 from taskzoo import Floats, ModelError
-from taskzoo_export.graph import RUNTIME_DOMAIN, Builder, constant_of, input_of, only_consumer, producer, replace
+from taskzoo_export.graph import (
+    RUNTIME_DOMAIN,
+    Builder,
+    add_input,
+    constant_of,
+    input_of,
+    only_consumer,
+    producer,
+    replace,
+)
 from taskzoo_export.passes import tidy
 from taskzoo_export.trace import WINDOW
 
@@ -26,12 +35,10 @@ _ROTARY_HEAD_MULTIPLE = 16
 
 def add_cache(model: ir.Model, max_length: int) -> None:
     graph = model.graph
-    layers = [node for node in graph if node.op_type == "Attention"]
-    if not layers or any(len(node.inputs) > 3 or not node.attributes.get_int("is_causal") for node in layers):
-        raise ModelError("This model's attention cannot be given a cache in ONNX. The checkpoint itself still runs.")
+    layers = cacheable_layers(graph)
     lengths = (
-        _input(graph, "last_places", ir.DataType.INT32, ["items"]),
-        _input(graph, "longest", ir.DataType.INT32, []),
+        add_input(graph, "last_places", ir.DataType.INT32, ["items"]),
+        add_input(graph, "longest", ir.DataType.INT32, []),
     )
     tables: dict[bytes, tuple[ir.Value, ir.Value]] = {}
     for number, node in enumerate(layers):
@@ -62,7 +69,7 @@ def add_cache(model: ir.Model, max_length: int) -> None:
         split = producer(query, "Split")
         packed = split is not None and list(split.outputs) == [query, key, value]
         shape = ["items", kv_heads, "capacity", size]
-        past = [_input(graph, f"past.{2 * number + side}", ir.DataType.FLOAT, shape) for side in range(2)]
+        past = [add_input(graph, f"past.{2 * number + side}", ir.DataType.FLOAT, shape) for side in range(2)]
         cached = build.node(
             ATTENTION,
             *((input_of(split), None, None) if split and packed else (query, key, value)),
@@ -83,9 +90,11 @@ def add_cache(model: ir.Model, max_length: int) -> None:
     tidy(model)
 
 
-def _input(graph: ir.Graph, name: str, dtype: ir.DataType, shape: list[Any]) -> ir.Value:
-    graph.inputs.append(ir.Value(name=name, shape=ir.Shape(shape), type=ir.TensorType(dtype)))
-    return graph.inputs[-1]
+def cacheable_layers(graph: ir.Graph) -> list[ir.Node]:
+    layers = [node for node in graph if node.op_type == "Attention"]
+    if not layers or any(len(node.inputs) > 3 or not node.attributes.get_int("is_causal") for node in layers):
+        raise ModelError("This model's attention cannot be given a cache in ONNX. The checkpoint itself still runs.")
+    return layers
 
 
 def _back(value: ir.Value | None, *op_types: str) -> ir.Node | None:

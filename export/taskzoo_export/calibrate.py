@@ -1,13 +1,14 @@
 """Measures what each product reads, and how much an error in it would move the network's output."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from taskzoo import Batch, Engine, Floats, Ints, Network, Rows, assemble, equal_length_batches
+from taskzoo import Batch, Engine, Floats, Ints, Network, Rows, TargetRequest, assemble, equal_length_batches
 from taskzoo.forward import Forward
+from taskzoo_export.passes import Product
 
 SAMPLE_TOKENS = 1024
 _MAX_BATCH_TOKENS = 512
@@ -68,6 +69,12 @@ def measure(network: Network, modules: Iterable[str], calibrate: Callable[[Engin
     for each in statistics.values():
         each.settle()
     return {name: each for name, each in statistics.items() if len(each.sample)}
+
+
+def measure_products(request: TargetRequest, products: Sequence[Product]) -> list[list[Statistics]]:
+    """For each product, the statistics of those of its modules that the calibration reaches."""
+    found = measure(request.network, [name for product in products for name in product.modules], request.calibrate)
+    return [[found[name] for name in product.modules if name in found] for product in products]
 
 
 def _before(statistics: Statistics, _: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:

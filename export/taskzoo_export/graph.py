@@ -1,5 +1,6 @@
 """Small helpers for reading and rewriting an ONNX graph."""
 
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -41,12 +42,23 @@ def replace(old: ir.Value, new: ir.Value) -> None:
     old.replace_all_uses_with(new, replace_graph_outputs=True)
 
 
-class Builder:
-    """Adds nodes in front of one node. Arrays among their inputs become initialisers."""
+def add_input(graph: ir.Graph, name: str, dtype: ir.DataType, shape: list[Any]) -> ir.Value:
+    graph.inputs.append(ir.Value(name=name, shape=ir.Shape(shape), type=ir.TensorType(dtype)))
+    return graph.inputs[-1]
 
-    def __init__(self, before: ir.Node) -> None:
-        assert before.graph is not None
-        self._before, self._graph = before, before.graph
+
+def save(model: ir.Model, folder: Path) -> None:
+    # Weights always go to a file of their own: protobuf stops at 2 GB, and the runtime can map the file.
+    ir.save(model, folder / "model.onnx", external_data="model.onnx.data")
+
+
+class Builder:
+    """Adds nodes in front of one node, or at the end of a graph. Arrays among their inputs become initialisers."""
+
+    def __init__(self, before: ir.Node | ir.Graph) -> None:
+        graph = before.graph if isinstance(before, ir.Node) else before
+        assert graph is not None
+        self._before, self._graph = before, graph
 
     def __call__(self, op_type: str, *inputs: Any, domain: str = "", **attributes: Any) -> ir.Value:
         return self.node(op_type, *inputs, domain=domain, **attributes).outputs[0]
@@ -54,7 +66,10 @@ class Builder:
     def node(self, op_type: str, *inputs: Any, domain: str = "", outputs: int = 1, **attributes: Any) -> ir.Node:
         values = [each if each is None or isinstance(each, ir.Value) else self.constant(each) for each in inputs]
         node = ir.node(op_type, values, attributes, domain=domain, num_outputs=outputs)
-        self._graph.insert_before(self._before, node)
+        if isinstance(self._before, ir.Node):
+            self._graph.insert_before(self._before, node)
+        else:
+            self._graph.append(node)
         self._graph.opset_imports.setdefault(domain, 1)
         return node
 

@@ -81,6 +81,20 @@ def choices(product: Product, statistics: Sequence[Statistics]) -> list[Choice]:
     return found
 
 
+def symmetric_choices(product: Product, statistics: Sequence[Statistics]) -> list[Choice]:
+    """As `choices`, for QuantizeLinear as TensorRT takes it: one fixed scale, and zero at 0.
+
+    A GPU does the shift and the smoothing in the kernel before, so only the least noisy way is offered.
+    """
+    in_float = Choice(None, product.weight.size, 0.0)
+    if len(statistics) < len(product.modules) or product.weight.size < _SMALLEST:
+        return [in_float]
+    model = _NoiseModel(product, statistics, symmetric=True)
+    tried = (model.best(shifted=True, smoothed=smoothed, fixed=True) for smoothed in (False, True))
+    noise, scheme = min(tried, key=lambda each: each[0])
+    return [in_float, Choice(scheme, 0.0, noise)] if math.isfinite(noise) else [in_float]
+
+
 def ladder(options: Sequence[Sequence[Choice]], base_cost: float) -> Iterator[list[Choice]]:
     """Plans from the fastest on, each with `_NEXT_NOISE` of the noise of the one before."""
     plan = [min(each, key=lambda choice: (choice.cost, choice.noise)) for each in options]
@@ -107,7 +121,8 @@ def ladder(options: Sequence[Sequence[Choice]], base_cost: float) -> Iterator[li
 class _NoiseModel:
     """Rounding adds noise of variance step**2 / 12 to each number; importance says how much of it is felt."""
 
-    def __init__(self, product: Product, statistics: Sequence[Statistics]) -> None:
+    def __init__(self, product: Product, statistics: Sequence[Statistics], symmetric: bool = False) -> None:
+        self._symmetric = symmetric
         self._gelu = product.fed_by == "Gelu"
         self._weight = torch.tensor(product.weight).contiguous()
         self._low, self._high = statistics[0].low, statistics[0].high
@@ -145,6 +160,9 @@ class _NoiseModel:
         """The fixed step if there is one, the zero point, and the mean square of the steps used."""
         if fixed:
             least, most = min(float(low.min()), 0.0), max(float(high.max()), 0.0)
+            if self._symmetric:
+                step = max(max(most, -least) * _HEADROOM / 127, 1e-12)
+                return step, 0, step**2
             step = max((most - least) * _HEADROOM / 255, 1e-12)
             return step, round(-least * _HEADROOM / step), step**2
         if not self._gelu:

@@ -16,33 +16,43 @@ from taskzoo.forward import Forward
 
 OPSET = 23
 _IMPLEMENTATION = "taskzoo_onnx"
+_PADDED = "taskzoo_onnx_padded"
 _CAUSAL = "taskzoo_onnx_causal"
+HIDDEN = "last_hidden_state"
 WINDOW = "taskzoo_window"
 """On a causal network's Attention: how many tokens each one sees, or 0 for all. No runtime knows this attribute."""
 _EXAMPLE = (3, 7)
 """Items and tokens of the traced batch. Sizes of 1, or two equal sizes, would be taken for constants."""
 
 
-def trace(network: Network, max_length: int) -> ir.Model:
+def trace(network: Network, max_length: int, padded: bool = False) -> ir.Model:
     """The graph takes `Network.inputs` as `equal_length_batches` lays them out, and gives `output`.
 
-    A causal network's also takes `position_ids`, (items, tokens), so that a cache can be added to it.
+    A causal network's also takes `position_ids`, (items, tokens), so that a cache can be added to it. Any other
+    that is `padded` also takes `attention_mask`, and with the axis "item" also gives `HIDDEN`.
     """
+    module: Forward
+    if network.causal:
+        module, implementation, more = _Placed(network), _CAUSAL, ["position_ids"]
+    elif padded:
+        module, implementation, more = _Masked(network), _PADDED, ["attention_mask"]
+    else:
+        module, implementation, more = Forward(network), _IMPLEMENTATION, []
     items, tokens = _EXAMPLE[0], min(_EXAMPLE[1], max_length)
     dim = torch.export.Dim.DYNAMIC
     examples, shapes = [], []
-    names = [*network.inputs, *(["position_ids"] if network.causal else [])]
+    names = [*network.inputs, *more]
     for name in names:
         chosen = name == "positions"
-        examples.append(torch.arange(5) if chosen else torch.zeros(items, tokens, dtype=torch.int64))
+        examples.append(torch.arange(5) if chosen else torch.full((items, tokens), int(name == "attention_mask")))
         shapes.append({0: dim} if chosen else {0: dim, 1: dim})
     try:
-        with _onnx_attention(network.backbone, _CAUSAL if network.causal else _IMPLEMENTATION), _quiet():
+        with _onnx_attention(network.backbone, implementation), _quiet():
             program = torch.onnx.export(
-                (_Placed if network.causal else Forward)(network),
+                module,
                 tuple(examples),
                 input_names=names,
-                output_names=["output"],
+                output_names=["output", *([HIDDEN] if padded and network.axis == "item" else [])],
                 dynamic_shapes=(tuple(shapes),),
                 opset_version=OPSET,
                 dynamo=True,
@@ -64,6 +74,18 @@ class _Placed(Forward):
         hidden = self.backbone(input_ids=input_ids, position_ids=position_ids, use_cache=False)[0]
         output: Tensor = self.head(hidden.flatten(0, 1).index_select(0, positions))
         return output
+
+
+class _Masked(Forward):
+    def forward(self, *tensors: Tensor) -> Any:
+        *given, mask = tensors
+        feed = dict(zip(self._network.inputs, given, strict=True))
+        inputs = {name: feed[name] for name in ("input_ids", "token_type_ids") if name in feed}
+        no_cache = {"use_cache": False} if getattr(self.backbone.config, "use_cache", False) else {}
+        hidden = self.backbone(**inputs, attention_mask=mask, **no_cache)[0]
+        if self._network.axis != "item":
+            return self.finish(hidden, *given)
+        return self.head(hidden, mask, **{name: feed[name] for name in self._network.extras}), hidden
 
 
 def _causal_attention(*arguments: Any, sliding_window: int | None = None, **keywords: Any) -> tuple[Tensor, None]:
@@ -118,6 +140,21 @@ def _mask(mask_function: Any, **arguments: Any) -> Tensor | None:
     return mask
 
 
+def _padding_mask(mask_function: Any, attention_mask: Tensor, **arguments: Any) -> Tensor:
+    """(items, 1, tokens, tokens), since fused kernels do not broadcast a mask over the queries."""
+    items, tokens = attention_mask.shape
+    mask = attention_mask.bool()[:, None, None].expand(items, 1, tokens, tokens)
+    if mask_function is masking_utils.bidirectional_mask_function:
+        return mask
+    arguments.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
+    pattern: Tensor = masking_utils.sdpa_mask(mask_function=mask_function, **arguments)
+    # Padding whose window holds no real token would see nothing, and its NaN would reach real tokens a layer later.
+    places = torch.arange(tokens)
+    return (mask & pattern) | (places[:, None] == places)
+
+
+AttentionInterface.register(_PADDED, _attention)
+AttentionMaskInterface.register(_PADDED, _padding_mask)
 AttentionInterface.register(_IMPLEMENTATION, _attention)
 AttentionInterface.register(_CAUSAL, _causal_attention)
 AttentionMaskInterface.register(_IMPLEMENTATION, _mask)

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 from taskzoo import Export, ExportRequest, Floats, calibration_texts
 from taskzoo.heads import network_of
-from taskzoo.pretrained import labels_of, open_pretrained, tokenizer_json
+from taskzoo.pretrained import open_pretrained, tokenizer_json
 from taskzoo.samples.selections import Question, calibration_questions, fewer_gate_texts, gate_questions
 from taskzoo.stock import Stock
 from taskzoo_classification.predict import Input
+from taskzoo_classification.settings import settings_of
 
 AUTO_CLASS = "AutoModelForSequenceClassification"
 
@@ -38,9 +39,9 @@ def _inputs(texts: list[str], questions: list[Question], scorer: bool) -> list[I
 
 def describe(request: ExportRequest) -> Export:
     base = open_pretrained(request.source, AUTO_CLASS, request.max_length)
-    labels, problem = labels_of(base.model), base.model.config.problem_type
-    scorer = len(labels) == 1 or problem == "regression"
     network = network_of(base, "item")
+    settings = settings_of(base.model.config.to_dict(), first_token=network.axis == "position")
+    scorer = settings["activation"] is None
     return Export(
         network=network,
         tokenizer_json=tokenizer_json(base.tokenizer),
@@ -48,9 +49,5 @@ def describe(request: ExportRequest) -> Export:
         reference=_Reference(base),
         calibration=_inputs(calibration_texts(), calibration_questions(), scorer),
         samples=_inputs(fewer_gate_texts(), gate_questions(), scorer),
-        settings={
-            "labels": labels,
-            "activation": None if scorer else "sigmoid" if problem == "multi_label_classification" else "softmax",
-            "first_token": network.axis == "position",
-        },
+        settings=settings,
     )

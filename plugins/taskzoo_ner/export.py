@@ -6,16 +6,15 @@ from typing import Any
 
 from taskzoo import Export, ExportRequest, calibration_texts
 from taskzoo.heads import network_of
-from taskzoo.pretrained import labels_of, open_pretrained, tokenizer_json
+from taskzoo.pretrained import open_pretrained, tokenizer_json
 from taskzoo.samples.selections import fewer_gate_texts
 from taskzoo.stock import Stock
 from taskzoo.windowing import overlap_of
 from taskzoo_ner.predict import Input, text_of
-from taskzoo_ner.tags import is_outside, mostly_prefixed
+from taskzoo_ner.settings import USUAL_LENGTH as USUAL_LENGTH
+from taskzoo_ner.settings import settings_of
 
 AUTO_CLASS = "AutoModelForTokenClassification"
-USUAL_LENGTH = 128
-"""Most taggers learn from single sentences, and miss entities in longer windows."""
 
 
 class _Reference(Stock):
@@ -39,9 +38,6 @@ def _informal_texts() -> list[str]:
 
 def describe(request: ExportRequest) -> Export:
     base = open_pretrained(request.source, AUTO_CLASS, request.max_length, usual_length=USUAL_LENGTH)
-    labels = labels_of(base.model)
-    # Training writes `plain_tags`, because a set of parts of speech can have an O too.
-    plain = getattr(base.model.config, "plain_tags", not (mostly_prefixed(labels) or any(map(is_outside, labels))))
     return Export(
         network=network_of(base, "token"),
         tokenizer_json=tokenizer_json(base.tokenizer),
@@ -49,5 +45,5 @@ def describe(request: ExportRequest) -> Export:
         reference=_Reference(base),
         calibration=calibration_texts(),
         samples=[*fewer_gate_texts(), *_informal_texts()],
-        settings={"labels": labels, "plain": plain},
+        settings=settings_of(base.model.config.to_dict()),
     )

@@ -9,11 +9,12 @@ from contextlib import closing, nullcontext
 import numpy as np
 import torch
 
-from taskzoo import Engine, Floats, Ints, ModelError, Network, Rows, TextEncoder, assemble
+from taskzoo import Engine, Floats, Ints, Network, Rows, TextEncoder, assemble
 from taskzoo_serving.cuda_choice import choose, probe_rows, reason, require_close
 from taskzoo_serving.cuda_graphs import capture, host_operators
 from taskzoo_serving.cuda_layouts import BUCKETS, Layout, Packed
 from taskzoo_serving.cuda_modules import compile_layers
+from taskzoo_serving.torch_tables import check_index
 
 log = logging.getLogger("taskzoo")
 
@@ -133,10 +134,5 @@ class CudaEngine:
         return queue
 
     def _check_ids(self, rows: Rows) -> None:
-        """On a GPU, an index past a table's end is an error that the process cannot recover from."""
         for name, size in self._table_sizes.items():
-            if (largest := rows.tokens[name].max()) >= size:
-                raise ModelError(
-                    f"The tokenizer gave {largest} in {name}, but the model has only {size} embeddings for them. "
-                    "Use the tokenizer that the model was trained with."
-                )
+            check_index(name, int(rows.tokens[name].max()), size)

@@ -10,10 +10,10 @@ from typing import Any
 from taskzoo import (
     Batch,
     BundleError,
+    DeviceError,
     EngineRequest,
     Floats,
     Ints,
-    ModelError,
     Rows,
     assemble,
     equal_length_batches,
@@ -29,14 +29,20 @@ MAX_BATCH_TOKENS = 256
 """Products are at full speed from about 100 rows, and larger batches push activations out of the cache."""
 
 
+def check(device: str) -> str:
+    if device != "cpu":
+        raise DeviceError(
+            "A bundle of the target 'onnx' runs on the CPU only. Use --device cpu, or export with --target onnx-cuda "
+            "or --target tensorrt."
+        )
+    return f"ONNX Runtime {ort.__version__}"
+
+
 class StoredGraph:
     """A bundle's graph and weights, from which sessions are made."""
 
     def __init__(self, request: EngineRequest) -> None:
-        if request.device != "cpu":
-            raise ModelError(
-                f"This bundle runs on the CPU only. Use --device cpu, or load its checkpoint on {request.device}."
-            )
+        check(request.device)
         assert isinstance(request.network, Path)
         self._folder = request.network
         # Held open, so that a session made later gets these weights even if the bundle was replaced meanwhile,
@@ -75,6 +81,8 @@ class StoredGraph:
 class OnnxRuntimeEngine:
     """Gives a lone batch all the threads, and many batches one single-threaded worker a core."""
 
+    check = staticmethod(check)
+
     def __init__(self, request: EngineRequest) -> None:
         self._stored = StoredGraph(request)
         self._axis, self._threads = request.axis, request.threads
@@ -90,8 +98,7 @@ class OnnxRuntimeEngine:
         try:
             alone = len(self._callers) == 1
             if alone and len(rows) == 1:  # batching would add a tenth to the time of one sentence
-                feed = {name: values[None] for name, values in rows.tokens.items()}
-                return self._forward({**feed, "positions": rows.positions}, self._threads)
+                return self._run_whole(rows, self._threads)
             batches = list(equal_length_batches(rows, self._axis, MAX_BATCH_TOKENS))
             if alone and len(batches) < self._threads:
                 return assemble(rows, self._axis, (self._run(batch, self._threads) for batch in batches))
@@ -99,6 +106,21 @@ class OnnxRuntimeEngine:
             return assemble(rows, self._axis, self._workers.map(self._run, batches))
         finally:
             self._callers.remove(caller)
+
+    def run_on_one_core(self, rows: Rows) -> Floats:
+        """`run`, on the calling thread alone."""
+        longest = rows.lengths.max()
+        if rows.lengths.min() == longest and len(rows) * longest <= max(MAX_BATCH_TOKENS, longest):
+            return self._run_whole(rows, 1)
+        return assemble(rows, self._axis, map(self._run, equal_length_batches(rows, self._axis, MAX_BATCH_TOKENS)))
+
+    def warm_up(self) -> None:
+        self._session(1)
+
+    def _run_whole(self, rows: Rows, threads: int) -> Floats:
+        """Rows of equal length, as one batch."""
+        feed = {name: values.reshape(len(rows), -1) for name, values in rows.tokens.items()}
+        return self._forward({**feed, "positions": rows.positions}, threads)
 
     def _run(self, batch: Batch, threads: int = 1) -> tuple[Ints, Floats]:
         return batch.destination, self._forward(batch.feed, threads)

@@ -2,6 +2,7 @@
 
 from taskzoo import (
     Batch,
+    DeviceError,
     Engine,
     EngineRequest,
     Floats,
@@ -36,6 +37,19 @@ def open_engine(request: EngineRequest) -> Engine:
     from taskzoo_serving.cuda_engine import CudaEngine
 
     return CudaEngine(request.network, request.encoder, exact)
+
+
+def _check(device: str) -> str:
+    set_up_torch(device, 1)
+    try:
+        (torch.ones(2, 2, device=device) @ torch.ones(2, 2, device=device)).cpu()
+    except RuntimeError as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise DeviceError(f"PyTorch cannot compute on {device} ({cause}). Install a build for this card.") from error
+    return f"PyTorch {torch.__version__}" + ("" if device == "cpu" else f" on {torch.cuda.get_device_name()}")
+
+
+open_engine.check = _check  # type: ignore[attr-defined]
 
 
 class TorchEngine:

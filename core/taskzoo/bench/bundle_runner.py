@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import taskzoo
+from taskzoo import probes
 
 
 class Runner:
@@ -26,9 +27,8 @@ class Runner:
     def agreement(self, inputs: Sequence[Any], expected: Sequence[Any]) -> list[taskzoo.Measure]:
         return self._model.pipeline.agreement(expected, self._model.observe(inputs))
 
-    def agreement_with_probes(self, inputs: Sequence[Any], recorded: Sequence[Any]) -> list[taskzoo.Measure]:
-        pipeline = self._model.pipeline
-        return pipeline.agreement(recorded, [pipeline.condense(each) for each in self._model.observe(inputs)])
+    def agreement_with_probes(self, bundle: taskzoo.Bundle) -> list[taskzoo.Measure]:
+        return probes.compare(bundle, self._model)
 
     def evaluate(self, data: taskzoo.Data) -> taskzoo.Scores:
         return taskzoo.evaluate(self._model, data)

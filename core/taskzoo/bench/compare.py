@@ -93,8 +93,7 @@ def compare(
             if reference:
                 measures = entrant.call("agreement", checked, expected)
             else:
-                recorded = bundle.probes()
-                measures = entrant.call("agreement_with_probes", recorded.inputs, recorded.observations)
+                measures = entrant.call("agreement_with_probes", bundle)
             row["precision"] = bundle.manifest.precision
             row["agreement"] = [{**asdict(each), "passed": each.passed} for each in measures]
             row["speedup"] = row["per_s"] / rows[-1]["per_s"] if reference else None

@@ -22,6 +22,7 @@ from taskzoo.cli import common
     help="About how long the slowest contestant works.",
 )
 @click.option("--chart", type=click.Path(path_type=Path), metavar="FILE.png", help="Draw the figures too.")
+@common.trust_flag
 @common.device_flag
 @common.threads_flag
 @common.json_flag

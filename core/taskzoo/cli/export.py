@@ -21,11 +21,18 @@ def _parse_share(ctx: click.Context, param: click.Parameter, value: str) -> floa
 @click.command()
 @click.argument("model")
 @click.option("--output", "-o", required=True, metavar="BUNDLE", help="The folder to write.")
-@click.option("--target", default="onnx", show_default=True, help="See `taskzoo plugins`.")
+@click.option("--target", default="onnx", show_default=True, help="onnx, onnx-portable, onnx-cuda or tensorrt.")
 @click.option("--precision", type=click.Choice(["auto", "fp32", "fp16", "int8"]), default="auto", show_default=True)
 @common.data_flag("Your own text for the gate; with labels, its score is gated too.", required=False)
 @click.option("--max-drop", default="1%", callback=_parse_share, show_default=True, help="Of the main metric.")
+@click.option("--max-batch", type=click.IntRange(1), help="For a GPU target: the most inputs in one run.")
+@click.option(
+    "--device",
+    type=click.Choice(["cpu", "cuda"]),
+    help="Where the gate runs. By default, on the GPU if the target is made for one and one works.",
+)
 @common.columns_flag
+@common.trust_flag
 @common.task_flag
 @common.threads_flag
 @common.max_length_flag
@@ -35,6 +42,7 @@ def export(
 ) -> None:
     """Export a model to a bundle, if it still gives the same answers."""
     from taskzoo import exporting
+    from taskzoo.bundle import engine_note
     from taskzoo.data import Data
 
     bundle = exporting.export(model, output, data=Data.of(data, columns) if data else None, **settings)
@@ -50,13 +58,21 @@ def export(
             f"{each['items_per_s']:.1f}",
             f"{each['size_bytes'] / 1e6:.0f}",
             "\n".join(map(_measure, each["measures"])),
-            "published" if each["published"] else "slower" if each["passed"] else "refused",
+            "published"
+            if each["published"]
+            else "passed"
+            if bundle.made_for_gpu and each["passed"]
+            else "slower"
+            if each["passed"]
+            else "refused",
         )
         for each in manifest.gate["candidates"]
     ]
     against = f"Against {manifest.gate['reference']}, on {manifest.gate['samples']} inputs"
     common.show_table(("Candidate", "Inputs/s", "MB", against, "Result"), rows)
-    click.echo(f"Wrote {bundle.path} ({manifest.task}, {manifest.precision}).", err=True)
+    click.echo(
+        f"Wrote {bundle.path} ({manifest.task}, {manifest.precision}).{engine_note(manifest).rstrip()}", err=True
+    )
 
 
 def _measure(measure: dict[str, Any]) -> str:

@@ -3,7 +3,6 @@
 import click
 
 from taskzoo.cli import common
-from taskzoo.errors import GateError
 
 
 @click.command()
@@ -12,7 +11,10 @@ from taskzoo.errors import GateError
 @common.threads_flag
 @common.json_flag
 def verify(bundle: str, device: str, threads: int | None, as_json: bool) -> None:
-    """Check that a bundle is whole and gives its recorded answers on this machine."""
+    """Check that a bundle is whole and gives its recorded answers on this machine.
+
+    With --device cuda, a TensorRT bundle's engine is built and cached first.
+    """
     from taskzoo import probes
 
     measures = probes.verify(bundle, device=device, threads=threads)
@@ -23,7 +25,4 @@ def verify(bundle: str, device: str, threads: int | None, as_json: bool) -> None
         rows = [(x.name, f"{x.value:.6g}", f"{x.limit:.6g}", "passed" if x.passed else "failed") for x in measures]
         common.show_table(("Against the recorded answers", "Value", "Limit", "Result"), rows)
     if failures:
-        raise GateError(
-            f"{bundle} does not give its recorded answers here: {'; '.join(failures)}. "
-            "Export it again on this machine, or with --precision fp32."
-        )
+        raise probes.refusal(bundle, failures, device)

@@ -1,0 +1,65 @@
+"""The files beside a portable graph by which transformers, Optimum and sentence-transformers open its folder."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors.torch import save_file
+
+from taskzoo import Source
+from taskzoo.pretrained import loading
+
+
+def write_optimum_files(source: Source, max_length: int, folder: Path) -> None:
+    modules = source.json("modules.json")
+    backbone = Path(modules[0]["path"] if modules else "")
+    config = source.json(str(backbone / "config.json"))
+    # The first may be a path on this machine, and the second names code that the graph has replaced.
+    _write(folder / "config.json", {x: y for x, y in config.items() if x not in ("_name_or_path", "auto_map")})
+    _write(folder / "tokenizer_config.json", _tokenizer_config(source, backbone, max_length))
+    if not modules:
+        return
+    # Named anew, so that no path in the source's list can lead out of the bundle.
+    paths = ["", *(f"{number}_{x['type'].rpartition('.')[2]}" for number, x in enumerate(modules[1:], 1))]
+    _write(folder / "modules.json", [{**module, "path": path} for module, path in zip(modules, paths, strict=True)])
+    own = source.json(str(backbone / "sentence_bert_config.json")) or {}
+    _write(folder / "sentence_bert_config.json", {**own, "max_seq_length": max_length})
+    if stated := source.json("config_sentence_transformers.json"):
+        _write(folder / "config_sentence_transformers.json", stated)
+    for module, path in zip(modules[1:], paths[1:], strict=True):
+        _copy_module(source.folder / module["path"], folder / path)
+
+
+def _tokenizer_config(source: Source, backbone: Path, max_length: int) -> dict[str, Any]:
+    """Written anew, since transformers 4, which Optimum needs, cannot read what version 5 saves."""
+    with loading(source):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            source.folder / backbone, trust_remote_code=source.trust_remote_code
+        )
+    split = json.loads(tokenizer.backend_tokenizer.to_str())["pre_tokenizer"] or {}
+    return {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "model_max_length": max_length,
+        "model_input_names": list(tokenizer.model_input_names),
+        "padding_side": tokenizer.padding_side,
+        **({"add_prefix_space": split["add_prefix_space"]} if "add_prefix_space" in split else {}),
+        **({"chat_template": tokenizer.chat_template} if isinstance(tokenizer.chat_template, str) else {}),
+        **{name: text for name, text in tokenizer.special_tokens_map.items() if isinstance(text, str)},
+    }
+
+
+def _copy_module(module: Path, destination: Path) -> None:
+    for name in ("config.json", "model.safetensors", "pytorch_model.bin"):
+        if (module / name).is_file():
+            destination.mkdir(exist_ok=True)
+            if name == "pytorch_model.bin":  # nothing in a bundle is pickled
+                save_file(torch.load(module / name, "cpu", weights_only=True), destination / "model.safetensors")
+            else:
+                shutil.copyfile(module / name, destination / name)
+
+
+def _write(path: Path, content: Any) -> None:
+    path.write_text(json.dumps(content, indent=1), "utf-8")

@@ -1,0 +1,14 @@
+"""What a model's files say, as the settings that a pipeline gets."""
+
+from taskzoo import ModelError, Source
+from taskzoo.adopting import Adoption
+
+
+def adopt(source: Source) -> Adoption:
+    named = (source.json("special_tokens_map.json") or {}) | (source.json("tokenizer_config.json") or {})
+    special = {each["content"]: each["id"] for each in source.json("tokenizer.json")["added_tokens"] if each["special"]}
+    mask = named.get("mask_token") or next((each for each in ("[MASK]", "<mask>") if each in special), None)
+    if mask is None:
+        raise ModelError(f"The tokenizer of {source.name} has no mask token. Name it in tokenizer_config.json.")
+    token = mask if isinstance(mask, str) else mask["content"]
+    return Adoption("position", {"mask_token": token, "special_ids": sorted(special.values())})
