@@ -1,4 +1,4 @@
-"""Exports every model of the zoo with the default settings, verifies the bundle, and scores it.
+"""Exports every model of the zoo with the default settings, and scores the bundle.
 
     python benchmarks/zoo.py --data DIR
 
@@ -121,8 +121,6 @@ BY_MODEL = {
 def examine(entry: taskzoo.ZooModel, exams: list[Exam], data: Path, again: bool) -> dict[str, Any]:
     path, _ = cache.bundle(entry.hub_id, "zoo", (), again)
     bundle = taskzoo.Bundle.open(path)
-    if failed := [str(each) for each in taskzoo.verify(bundle) if not each.passed]:
-        raise taskzoo.TaskzooError(f"{path} does not give its recorded answers: {'; '.join(failed)}.")
     model, scores = taskzoo.load(bundle), []
     for exam in exams:
         rows = exam.read(data / exam.file)

@@ -1,18 +1,21 @@
 """The public names for the torch side of a plugin. Import this only inside `train`, `export` and `kit`."""
 
+import logging
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from taskzoo.errors import PluginError, needs_extra
-from taskzoo.rows import Axis, Floats, Rows
+from taskzoo.rows import Axis, Floats
 from taskzoo.samples import calibration_texts, gate_texts
 from taskzoo.task import Export, Reference
 from taskzoo.train_request import TrainRequest
+from taskzoo.usage import counting, truncation_notice
 
 with needs_extra("export", "Opening a checkpoint"):
-    from taskzoo.finetune import IGNORED, Loss, examples_of, finetune, open_base, saver, set_labels
+    from taskzoo.finetune import IGNORED, Loss, examples_of, finetune, open_base, save, set_labels
+    from taskzoo.fitting.loop import fit
     from taskzoo.heads import network_of
-    from taskzoo.pretrained import Pretrained, labels_of, open_pretrained, tokenizer_json
+    from taskzoo.pretrained import Pretrained, labels_of, open_pretrained, tokenizer_json, training_arguments
     from taskzoo.stock import Stock
 
 __all__ = [
@@ -20,23 +23,43 @@ __all__ = [
     "Pretrained",
     "Stock",
     "describe",
+    "examples_of",
+    "finetune",
+    "fit",
     "labels_of",
+    "network_of",
     "open_base",
     "open_pretrained",
+    "save",
     "set_labels",
+    "tokenizer_json",
     "train",
+    "training_arguments",
 ]
+
+log = logging.getLogger("taskzoo")
 
 
 def train(
-    request: TrainRequest, base: Pretrained, rows: Rows, *, loss: Loss | None = None, **per_row: Iterable[Any]
+    request: TrainRequest,
+    base: Pretrained,
+    texts: Sequence[str],
+    pairs: Sequence[str] | None = None,
+    *,
+    loss: Loss | None = None,
+    **per_row: Iterable[Any],
 ) -> float:
-    """Train on rows, write the checkpoint, and return the mean loss: by default the model's own.
+    """Train on texts, or on each with its pair, write the checkpoint, and return the mean loss.
 
-    Each keyword, such as `labels`, has a value for each row, and reaches the model's forward under its name.
+    Each further keyword, such as `labels`, has a value for each text. It reaches `loss`, or else the model's forward.
     """
-    examples = examples_of(base, rows, **per_row)
-    return finetune(request, base.model, examples, loss, save=saver(request, base.model, base.tokenizer))
+    with counting() as usage:
+        rows = base.encoder().texts(texts) if pairs is None else base.encoder().pairs(texts, pairs)
+    if usage.truncated:
+        log.warning(truncation_notice(usage.truncated, base.max_length))
+    mean = finetune(request, base.model, examples_of(base, rows, **per_row), loss)
+    save(request, base.model, base.tokenizer)
+    return mean
 
 
 def describe(

@@ -27,6 +27,8 @@ def completion(ctx: click.Context, shell: str) -> None:
 
 def add_completers(command: click.Command) -> None:
     """By the names that mean the same in every command, so that an outside command gets them too."""
+    for each in getattr(command, "commands", {}).values():
+        add_completers(each)
     for param in command.params:
         completer: Completer | None = None
         if param.name in ("task", "target"):

@@ -17,13 +17,15 @@ import transformers
 from rich.console import Console
 
 import taskzoo
-from taskzoo import DataError, ExportRequest, InputError, counting, plain
+from taskzoo import Data, DataError, InputError, counting, plain
 from taskzoo.agreement import to_rounding
 from taskzoo.host import Host
 from taskzoo.source import find_source
 from taskzoo.testing.served import served
 from taskzoo.testing.subject import Subject
 from taskzoo.torchless import without_torch
+
+_FEWEST_TO_SHRINK = 10
 
 _brief = reprlib.Repr()
 _brief.maxlist, _brief.maxdict, _brief.maxstring = 4, 8, 60
@@ -43,13 +45,13 @@ class Check:
 _CHECKS: list[Check] = []
 
 
-def all_checks() -> list[Check]:
-    """In the order in which they are best read, with one for each installed target."""
+def all_checks(*, targets: bool = True) -> list[Check]:
+    """In the order in which they are best read, and with `targets`, one for each installed target."""
     default = "onnx"  # the one that the other checks look at
     return _CHECKS + [
         Check(f"target_{name}", f"Exported to {name}, it gives PyTorch's results", partial(_target, name=name))
         for name in Host().names("target")
-        if name != default
+        if targets and name != default
     ]
 
 
@@ -221,8 +223,7 @@ def bad_data_is_named_before_training(subject: Subject) -> None:
 @_check
 def reference_can_be_timed(subject: Subject) -> None:
     """The reference makes the call that `bench` times."""
-    model = subject.model
-    export = model.plugin.call("export", ExportRequest(find_source(subject.checkpoint)))
+    model, export = subject.model, subject.described
     returned = export.reference.predict([model.pipeline.check(each) for each in export.samples[:3]], batch_size=2)
     _require(returned is not None, "The reference's `predict` returned nothing. It must run the model on its inputs.")
 
@@ -237,6 +238,23 @@ def server_gives_the_same_results(subject: Subject) -> None:
         status, answer = post("/models/subject/results", {"inputs": kit.inputs, "parameters": dict(kit.options)})
     _require(status == 200, f"The server answered {status}: {answer}")
     assert_same(expected, answer, "Results must be dataclasses, lists, dicts, arrays and JSON values.")
+
+
+@_check
+def shrunk_model_runs(subject: Subject) -> None:
+    """A shrunk model is still one of this task, and runs."""
+    kit, output = subject.kit, subject.folder / "shrunk"
+    if subject.described.network.causal:
+        raise Skipped("Only encoders can be shrunk.")
+    if len({repr(each) for each in subject.model.plugin.task.samples(Data.of(kit.data)).inputs}) < _FEWEST_TO_SHRINK:
+        raise Skipped(f"The kit's data has fewer than {_FEWEST_TO_SHRINK} different inputs.")
+    try:
+        path = taskzoo.shrink(subject.checkpoint, output, data=kit.data, layers=1, minutes=0.02, device="cpu").path
+    except taskzoo.ShrinkError as error:  # a second's work on a tiny model may miss the floor of quality
+        path = error.result.path
+    model = taskzoo.load(path)
+    _require(model.task == kit.task, f"It is taken for a model of the task '{model.task}'. Mark the model's config.")
+    _require(len(kit.results(model)) == len(kit.inputs), "It does not give a result for each input.")
 
 
 def _target(subject: Subject, name: str) -> None:

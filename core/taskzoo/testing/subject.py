@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import taskzoo
-from taskzoo import Bundle, Checkpoint, Model, PluginError
-from taskzoo.host import Plugin
+from taskzoo import Bundle, Checkpoint, Export, ExportRequest, Model, PluginError
+from taskzoo.host import Host, Plugin
+from taskzoo.source import find_source
 from taskzoo.testing.kit import Kit
 
 T = TypeVar("T")
@@ -39,6 +40,11 @@ class Subject:
             "train",
             lambda: taskzoo.train(kit.task, kit.data, output, base=kit.base, eval_data=kit.data, **kit.train_options),
         )
+
+    @property
+    def described(self) -> Export:
+        plugin = Host().plugin(self.kit.task)
+        return self._once("describe", lambda: plugin.call("export", ExportRequest(find_source(self.checkpoint))))
 
     @property
     def bundle(self) -> Bundle:

@@ -20,9 +20,8 @@ def train(request):
     questions, answers = read(request.data, ANSWERED)
     base = modeling.open_base(request, AUTO_CLASS, num_labels=1)
     base.model.config.taskzoo_task = "multiple-choice"
-    rows = base.encoder().pairs(*pairs_of(questions))
     labels = [float(x == answer) for each, answer in zip(questions, answers, strict=True) for x in each["choices"]]
-    return modeling.train(request, base, rows, labels=labels, loss=is_it_the_answer)
+    return modeling.train(request, base, *pairs_of(questions), labels=labels, loss=is_it_the_answer)
 
 
 class Reference(modeling.Stock):

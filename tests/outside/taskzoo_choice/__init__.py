@@ -1,6 +1,7 @@
 """A multiple-choice task, written as an outside package would write it: from public names only.
 
 It has another shape than the built-in tasks: one input becomes several pairs, whose scores are compared.
+It stays as it was written for taskzoo 0.1.0, to show that such plugins keep working.
 """
 
 from dataclasses import dataclass
