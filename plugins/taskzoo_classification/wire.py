@@ -12,9 +12,14 @@ _TEXTS = (
     "The battery died after a week, and nobody answers my mail.",
     {"text": "A child is running on the beach.", "text_pair": "Someone is outdoors."},
 )
-_PAIRS = (
-    {"text": "Why does ice float?", "text_pair": "Ice floats because it is less dense than liquid water."},
-    {"text": "Why does ice float?", "text_pair": "Buses to the harbour run every hour."},
+_PASSAGES = (
+    "Buses to the harbour run every hour.",
+    "Ice floats because it is less dense than liquid water.",
+    "The lake is covered in ice from December to March.",
+)
+_PAIRS = tuple(
+    [{"text": query, "text_pair": passage} for passage in _PASSAGES]
+    for query in ("Why does ice float?", "When is the lake frozen?")
 )
 
 

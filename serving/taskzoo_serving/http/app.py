@@ -90,9 +90,7 @@ class _Door:
             status, body = explain(error, api)
             extra = [(b"allow", self._methods.encode())] if status == 405 else _ERROR_HEADERS.get(status, ())
             await send_whole(send, status, json_bytes(body), extra)
-        self.service.metrics.requests.labels(model, self.route, status).inc()
-        if model and status == 200:
-            self.service.metrics.seconds.labels(model, self.route).observe(time.perf_counter() - start)
+        self.service.metrics.count(model, self.route, status, time.perf_counter() - start)
 
     @property
     def _methods(self) -> str:

@@ -30,11 +30,8 @@ class Endpoint:
 
 
 def choose(service: Service, name: object, fits: Fits, path: str) -> Served:
-    if name is not None:
-        found = list(filter(fits, [service.named(name)]))
-    else:
-        best = max(map(fits, service.loaded().values()))
-        found = [each for each in service.models.values() if best and fits(each) == best]
+    fitness = {each: fits(each) for each in (service.loaded().values() if name is None else [service.named(name)])}
+    found = [each for each, value in fitness.items() if value and value == max(fitness.values())]
     if len(found) == 1:
         return found[0]
     if names := [each.name for each in service.models.values() if fits(each)]:

@@ -2,7 +2,8 @@
 
 import asyncio
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
 from starlette.types import Receive, Send
@@ -61,7 +62,7 @@ class Exchange:
             pass
         self._caller.hang_up()
 
-    def _work(self) -> None:
+    def _work(self) -> Callable[[], None]:
         last: bytes | BaseException
         try:
             with self._served.working_for(self._caller):
@@ -70,20 +71,21 @@ class Exchange:
                 last = self._stream(reply) if isinstance(reply, Iterator) else json_bytes(reply)
         except BaseException as error:  # whatever it is, the client gets an answer
             last = error
-        self._loop.call_soon_threadsafe(self._end, last)
+        return partial(self._tell, self._end, last)
 
     def _stream(self, events: Iterator[Any]) -> bytes:
         with ExitStack() as stack:
             if isinstance(events, Generator):
                 stack.callback(events.close)
-            self._post(_STREAM_BEGINS)
+            self._tell(self._posts.put_nowait, (_STREAM_BEGINS, False))
             for event in events:
                 self._caller.check()
-                self._post(json_bytes(event))
+                self._tell(self._posts.put_nowait, (json_bytes(event), False))
         return b"[DONE]\n"
 
-    def _post(self, post: object) -> None:
-        self._loop.call_soon_threadsafe(self._posts.put_nowait, (post, False))
+    def _tell(self, call: Callable[[Any], None], post: object) -> None:
+        with suppress(RuntimeError):  # the loop has closed, and nobody waits
+            self._loop.call_soon_threadsafe(call, post)
 
     def _end(self, last: bytes | BaseException) -> None:
         self._served.end(self._size)

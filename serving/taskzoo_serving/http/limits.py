@@ -12,6 +12,7 @@ from taskzoo_serving.http.errors import HungUp, Refusal
 
 MAX_DEPTH = 16
 BODY_SECONDS = 30.0
+_TOO_DEEP = f"The body nests deeper than {MAX_DEPTH} levels. Flatten it."
 _SMALL_BODY_BYTES = 16_000
 _LARGE_BODIES = 8
 """Tokenising takes about 25 times a text's size, so a model holds only this many of the largest bodies at once."""
@@ -53,25 +54,31 @@ class Limits:
 
     def parse(self, body: bytes) -> dict[str, Any]:
         """A JSON object, without the fields that are null."""
-        too_deep = f"The body nests deeper than {MAX_DEPTH} levels. Flatten it."
         try:
             value = orjson.loads(body.removeprefix(codecs.BOM_UTF8))
         except orjson.JSONDecodeError as error:
             if "depth" in error.msg:
-                raise Refusal(422, "validation", too_deep) from None
+                raise Refusal(422, "validation", _TOO_DEEP) from None
             raise Refusal(400, "validation", f"The body is not JSON in UTF-8: {error}.") from None
         if not isinstance(value, dict):
             raise Refusal(400, "validation", 'The body must be a JSON object, such as {"inputs": "Some text."}.')
-        level: list[Any] = [value]
+        self._check_lists(value)
+        return without_nulls(value)
+
+    def _check_lists(self, body: dict[str, Any]) -> None:
+        level: list[Any] = [body]
         for _ in range(MAX_DEPTH):
-            if (most := max(map(len, level))) > self.max_items or len(level) > 16 * self.max_items:
-                found = f"a list of {most:,} items" if most > self.max_items else f"{len(level):,} lists side by side"
-                message = f"The body has {found}, and a request may have {self.max_items:,} items. Split it."
-                raise Refusal(422, "validation", message)
-            members = (each.values() if type(each) is dict else each for each in level)
-            if not (level := [x for each in members for x in each if type(x) in (dict, list)]):
-                return without_nulls(value)
-        raise Refusal(422, "validation", too_deep)
+            inner = []
+            for each in level:
+                if len(each) > self.max_items:
+                    message = f"The body has a list of {len(each):,} items, and the limit is {self.max_items:,}."
+                    raise Refusal(422, "validation", f"{message} Split the request.")
+                inner += [x for x in (each.values() if type(each) is dict else each) if type(x) in (dict, list)]
+                if len(inner) > MAX_DEPTH * self.max_items:
+                    raise Refusal(422, "validation", "The body has too many lists and objects. Split the request.")
+            if not (level := inner):
+                return
+        raise Refusal(422, "validation", _TOO_DEEP)
 
     def _check_size(self, size: int) -> None:
         if size > self.max_body_bytes:

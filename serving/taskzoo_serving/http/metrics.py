@@ -1,5 +1,7 @@
 """What `/metrics` reports. No label holds anything that a client chose."""
 
+from functools import cache
+
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
@@ -10,13 +12,13 @@ class Metrics:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         by_route, by_model = ["model", "route"], ["model"]
-        self.requests = Counter(
+        self._requests = Counter(
             "taskzoo_requests",
             "Requests that ended. 499 is a client that left.",
             [*by_route, "status"],
             registry=registry,
         )
-        self.seconds = Histogram(
+        self._seconds = Histogram(
             "taskzoo_request_seconds", "Time to the end of a good reply.", by_route, buckets=_SECONDS, registry=registry
         )
         self.in_flight = Gauge("taskzoo_requests_in_flight", "Requests that wait or run.", by_model, registry=registry)
@@ -29,3 +31,9 @@ class Metrics:
             buckets=[2**x for x in range(9)],
             registry=registry,
         )
+        self._labelled = cache(lambda metric, *labels: metric.labels(*labels))
+
+    def count(self, model: str, route: str, status: int, seconds: float) -> None:
+        self._labelled(self._requests, model, route, status).inc()
+        if model and status == 200:
+            self._labelled(self._seconds, model, route).observe(seconds)

@@ -1,15 +1,16 @@
 """The models of one server, and their health."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import orjson
+
 from taskzoo import Axis, Decoder, InputError, Model, counting, load
-from taskzoo.bundle import Bundle
+from taskzoo.bundle import PROBES, Bundle
 from taskzoo.options import describe
 from taskzoo.wire import Wire, WireRequest, flag
 from taskzoo_serving.http.batching import BatchingEngine, DecoderLock
@@ -18,6 +19,7 @@ from taskzoo_serving.http.cores import Cores
 from taskzoo_serving.http.errors import HungUp, Refusal
 from taskzoo_serving.http.limits import Limits
 from taskzoo_serving.http.metrics import Metrics
+from taskzoo_serving.http.threads import RequestThreads, Work
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,8 @@ class Loaded:
         # A source that was a folder is named without its path, which is no business of clients.
         source = manifest.source["name"] if manifest.source["revision"] else Path(manifest.source["name"]).name
         about = {"source": source, "revision": manifest.source["revision"], "precision": manifest.precision}
-        return cls(model, manifest.axis, bundle.probes().inputs, device, {**about, "target": manifest.target})
+        probes = orjson.loads((path / PROBES).read_bytes())["inputs"]
+        return cls(model, manifest.axis, probes, device, {**about, "target": manifest.target})
 
 
 class Served:
@@ -63,7 +66,7 @@ class Served:
         self.fault: str | None = None
         self._probing = threading.Lock()
         self._held_bytes = 0
-        self._threads = ThreadPoolExecutor(limits.max_requests, f"taskzoo-{name}")
+        self._threads = RequestThreads(f"taskzoo-{name}")
         self._tokens, self._truncated = metrics.tokens.labels(name), metrics.truncated.labels(name)
         metrics.in_flight.labels(name).set_function(lambda: self.lane.requests)
         self.model.observe(loaded.probes[:2])
@@ -82,20 +85,24 @@ class Served:
             "examples": self.wire.examples or [[x] if isinstance(x, list) else x for x in self._loaded.probes[:2]],
         }
 
-    def start(self, size: int, work: Callable[[], object]) -> None:
+    def start(self, size: int, work: Work) -> None:
         """Accept a request whose body has `size` bytes, or refuse it. The event loop calls this, and later `end`."""
         self.lane.cores.check()
         self.limits.admit(self.lane.requests, self._held_bytes, size)
         self.lane.requests += 1
         self._held_bytes += size
-        self._threads.submit(work)
+        try:
+            self._threads.submit(work)
+        except RuntimeError:  # a container may limit threads
+            self.end(size)
+            raise Refusal(429, "overloaded", "The server can start no more threads. Try again in a moment.") from None
 
     def end(self, size: int) -> None:
         self.lane.requests -= 1
         self._held_bytes -= size
 
     def close(self) -> None:
-        self._threads.shutdown(wait=False)
+        self._threads.close()
 
     @contextmanager
     def working_for(self, caller: Caller) -> Iterator[None]:
@@ -118,7 +125,8 @@ class Served:
             if isinstance(self.lane, DecoderLock):
                 self.lane.forget(caller)
             self._tokens.inc(caller.usage.tokens)
-            self._truncated.inc(caller.usage.truncated)
+            if caller.usage.truncated:
+                self._truncated.inc(caller.usage.truncated)
 
     def request(self, caller: Caller, inputs: Any, parameters: Mapping[str, Any]) -> WireRequest:
         """Takes out the parameters that are the server's own, unless the task has a use for their names."""

@@ -1,0 +1,40 @@
+"""The threads on which requests run."""
+
+import threading
+from collections.abc import Callable
+from queue import SimpleQueue
+
+Work = Callable[[], Callable[[], object]]
+"""Gives the call that announces its end. It must not raise."""
+
+
+class RequestThreads:
+    """A thread for every piece of work at once, so whoever submits must set the limit.
+
+    ThreadPoolExecutor takes its threads in turn, and each has gone cold by then. This takes the one that ended last.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._name, self._closed = name, False
+        self._idle: list[SimpleQueue[Work | None]] = []
+
+    def submit(self, work: Work) -> None:
+        """Only one thread may call this, and `close` after it."""
+        if self._idle:
+            inbox = self._idle.pop()
+        else:
+            inbox = SimpleQueue()
+            threading.Thread(target=self._run, args=(inbox,), name=self._name, daemon=True).start()
+        inbox.put(work)
+
+    def close(self) -> None:
+        self._closed = True
+        while self._idle:
+            self._idle.pop().put(None)
+
+    def _run(self, inbox: SimpleQueue[Work | None]) -> None:
+        while not self._closed and (work := inbox.get()):
+            announce = work()
+            self._idle.append(inbox)  # first, so that the client's next request finds this thread
+            announce()
+            del work, announce
