@@ -5,23 +5,19 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pyarrow
-import pyarrow.compute
 from datasets import Dataset
 from sentence_transformers.base.sampler import DefaultBatchSampler
 
 from taskzoo import TextEncoder
+from taskzoo.fitting.store import by_length, chunks, shuffled
 from taskzoo_embedding.objectives import Row
-
-_ROWS_AT_ONCE = 4096
-_BATCHES_SORTED = 50
 
 
 def stored(rows: Iterable[Row], path: Path, encoder: TextEncoder) -> Any:
     """A memory-mapped Dataset of text0, text1, ... and label, or None for no rows. Texts too long are counted."""
-    rest, writer = iter(rows), None
-    while some := list(islice(rest, _ROWS_AT_ONCE)):
+    writer = None
+    for some in chunks(rows):
         columns = {f"text{at}": texts for at, texts in enumerate(zip(*(row.texts for row in some), strict=True))}
         # A token takes a byte or more, so the others cannot be too long.
         room = encoder.max_length - encoder.single.special_count
@@ -39,19 +35,15 @@ class Shuffled(DefaultBatchSampler):  # type: ignore[misc]
     """An order that depends on the seed and the epoch alone, as resuming needs; the library's does not."""
 
     def __iter__(self) -> Iterator[list[int]]:
-        rng = np.random.default_rng([self.seed, self.epoch])
-        order = self._grouped(rng.permutation(len(self.sampler)))
-        for batch in rng.permutation(len(self)):
-            yield order[batch * self.batch_size : (batch + 1) * self.batch_size].tolist()
+        return islice(chunks(self._order(), self.batch_size), len(self))
 
-    def _grouped(self, order: Any) -> Any:
-        return order
+    def _order(self) -> Iterator[int]:
+        return shuffled(len(self.sampler), self.seed, self.epoch)
 
 
 class LikeLengths(Shuffled):
     """Texts of like length share a batch, for a decoder that runs on its padding."""
 
-    def _grouped(self, order: Any) -> Any:
-        lengths = pyarrow.compute.binary_length(self.sampler.data.column("text0")).to_numpy()
-        groups = np.arange(len(order)) // (_BATCHES_SORTED * self.batch_size)
-        return order[np.lexsort((lengths[order], groups))]
+    def _order(self) -> Iterator[int]:
+        texts = self.sampler.data.column("text0")
+        return by_length(super()._order(), lambda at: len(texts[at].as_py()), self.batch_size, self.seed, self.epoch)

@@ -20,6 +20,7 @@ from taskzoo import (
     needs_extra,
 )
 from taskzoo_embedding.data import read_samples
+from taskzoo_embedding.distil import distillation
 from taskzoo_embedding.evaluate import score_embeddings
 from taskzoo_embedding.options import EmbeddingEvaluateOptions, EmbeddingTrainOptions
 from taskzoo_embedding.predict import EmbeddingOptions, EmbeddingPipeline
@@ -68,6 +69,7 @@ def task() -> Task:
         evaluate_options=EmbeddingEvaluateOptions,
         methods={"prompts": _prompts, "for_mteb": _for_mteb},
         adopt=adopt,
+        distillation=distillation,
         wire=EmbeddingWire,
     )
 
