@@ -1,6 +1,7 @@
 """all-MiniLM-L6-v2, text in and vectors out. Data: stsb/en-dev.csv, stsb/en-train.csv and scifact/corpus.jsonl."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -8,15 +9,21 @@ from frame import MEMORY, STARTUP, Case, Peer, Target, Workload, sample, split
 from taskzoo import TEXT, Data
 from taskzoo.bench.machine import describe_machine
 from taskzoo.metrics import spearman
-from taskzoo_embedding.data import read_pairs
+from taskzoo_embedding.data import read_examples
 from taskzoo_embedding.predict import unit
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 BATCH_SIZES = {"batch_size": (1, 2, 4, 8, 16, 32, 64, 128, 256)}
 
 
+def _pairs(path):
+    rows = [(*example.texts, example.target) for example in read_examples(Data.of(path), "scoring")]
+    firsts, seconds, scores = map(list, zip(*rows, strict=True))
+    return SimpleNamespace(firsts=firsts, seconds=seconds, scores=scores)
+
+
 def cases(data, scale):
-    pairs = read_pairs(Data.of(data / "stsb/en-dev.csv"))
+    pairs = _pairs(data / "stsb/en-dev.csv")
     sentences = list(dict.fromkeys(pairs.firsts + pairs.seconds))
     short = sample(sentences, len(sentences), scale)
     abstracts = [record.values["text"] for record in Data.of(data / "scifact/corpus.jsonl").records(TEXT)]
@@ -28,7 +35,7 @@ def cases(data, scale):
         Workload("one sentence", split(alone, 25), sample(sentences, 30, scale), alone=True, quality=_quality),
     ]
 
-    calibration = sample(read_pairs(Data.of(data / "stsb/en-train.csv")).firsts, 100)
+    calibration = sample(_pairs(data / "stsb/en-train.csv").firsts, 100)
     backends = [
         Peer("st-torch", "sentence_transformers_backend", None, {"backend": "torch"}, BATCH_SIZES),
         _backend("st-onnx", "optimum", backend="onnx"),
