@@ -245,6 +245,21 @@ def test_bad_rows_keep_their_place_and_are_reported(command, tmp_path, out):
     assert command(*arguments, "--allow-bad-rows").exit_code == 0
 
 
+def test_a_shard_of_bad_rows_has_the_others_types(tmp_path, out):
+    write_lines(tmp_path / "in/a.jsonl", ["{", "["])
+    source = write_lines(tmp_path / "in/b.jsonl", ['"fine"'])
+    assert run_job(EMBEDDING, source.parent, out, output_format="parquet", allow_bad_rows=True).bad_rows == 2
+    bad, good = (pq.read_table(out / name) for name in ("a.parquet", "b.parquet"))
+    assert bad["result"].null_count == 2 and bad["result"].type == good["result"].type
+
+
+def test_a_value_that_only_parquet_holds_is_named(tmp_path, out):
+    pq.write_table(pa.table({"text": ["a"], "day": pa.array([10**8], pa.date32())}), source := tmp_path / "in.parquet")
+    with pytest.raises(DataError, match=r"in\.parquet has a value that only Parquet can hold"):
+        run_job(EMBEDDING, source, out, output_format="jsonl")
+    assert run_job(EMBEDDING, source, tmp_path / "kept").rows == 1
+
+
 @pytest.mark.parametrize("count", [3, 500])
 def test_a_wrong_option_stops_the_job_and_claims_nothing(count, tmp_path, out):
     source = write_lines(tmp_path / "in.jsonl", rows(0, count))

@@ -2,7 +2,7 @@
 
 .taskzoo/job.json      the model and the options that the results are of
 .taskzoo/parts/        results of shards not yet complete
-.taskzoo/shards/       for each output file, the hash of its input and its counts
+.taskzoo/shards/       for each output file, a hash of the job and its input, and its counts
 """
 
 import hashlib
@@ -71,7 +71,7 @@ def open_folder(path: Path, job: Mapping[str, Any], part_rows: int) -> Iterator[
 class Folder:
     def __init__(self, path: Path, job: Mapping[str, Any], part_rows: int) -> None:
         self.path, self._state, self._job = path, path / _STATE, job
-        self._cut = fingerprint([job, part_rows])
+        self._part_rows = part_rows
         stored = self._read(self._state / "job.json")
         if changed := [key for key in job if stored and stored["job"].get(key) != job[key]]:
             raise OutputError(
@@ -93,7 +93,8 @@ class Folder:
             record, written = records.get(shard.name), (self.path / shard.name).exists()
             if written and not record:
                 raise OutputError(f"{self.path / shard.name} was not written by this job. Move it away.")
-            if record and record["digest"] == shard.digest and (written or not record["tally"]["rows"]):
+            current = self.traits and record and record["of"] == self._origin(shard)
+            if record and current and (written or not record["tally"]["rows"]):
                 tallies[shard.name] = Tally(**record["tally"])
         return tallies
 
@@ -130,7 +131,7 @@ class Folder:
 
     def record(self, shard: Shard, tally: Tally) -> None:
         (self.path / shard.name).unlink(missing_ok=True)
-        record = {"name": shard.name, "digest": shard.digest, "tally": asdict(tally)}
+        record = {"name": shard.name, "of": self._origin(shard), "tally": asdict(tally)}
         self._write(self._state / "shards" / fingerprint(shard.name), record)
 
     def drop_parts(self, shard: Shard, count: int) -> None:
@@ -141,8 +142,11 @@ class Folder:
         for path in (self._state / "parts").iterdir():
             path.unlink()
 
+    def _origin(self, shard: Shard) -> str:
+        return fingerprint([self._job, shard.name, shard.digest])
+
     def _part(self, shard: Shard, number: int) -> Path:
-        return self._state / "parts" / f"{fingerprint([self._cut, shard.name, shard.digest])}-{number}"
+        return self._state / "parts" / f"{self._origin(shard)}-{self._part_rows}-{number}"
 
     def _read(self, path: Path) -> Any:
         with _undamaged(path):

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 import numpy as np
 import orjson
 
-from taskzoo import Data, InputError, Record, Shape, needs_extra
+from taskzoo import Data, DataError, InputError, Record, Shape, needs_extra
 from taskzoo.data import BadRow
 from taskzoo.data.arrow import parquet_batches
 from taskzoo.writers import csv_writer, json_text
@@ -103,7 +103,7 @@ class Output:
         if suffix == ".jsonl":
             for stored, result, error in rows:
                 added = (orjson.Fragment(result or "null"), error)
-                kept, new = _json(dict(stored)), _json(dict(zip(self.added, added, strict=True)))
+                kept, new = _json(stored), _json(dict(zip(self.added, added, strict=True)))
                 file.write(kept[:-1] + (b"," if stored else b"") + new[1:] + b"\n")
             return
         with csv_writer(file, "\t" if suffix == ".tsv" else ",") as write_row:
@@ -112,7 +112,13 @@ class Output:
                 write_row([*(_text(stored.get(name)) for name in self.columns), result, error])
 
     def _stored(self) -> Iterator[Mapping[str, Any]]:
-        return (row.stored for row in self.data.rows(*self.shapes))
+        for row in self.data.rows(*self.shapes):
+            try:
+                yield dict(row.stored)
+            except (ValueError, OverflowError) as error:  # such as nanoseconds, or a date past 9999
+                raise DataError(
+                    f"{self.data.sources[0]} has a value that only Parquet can hold ({error}). Use Parquet as output."
+                ) from None
 
     def _write_parquet(self, answers: Answers, file: BinaryIO) -> None:
         import pyarrow as pa
