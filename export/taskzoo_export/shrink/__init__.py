@@ -1,0 +1,1 @@
+"""Makes an encoder smaller and proves what that cost. `workflow.shrink` puts the parts together."""
