@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar
 
 from taskzoo.errors import InputError
+from taskzoo.options import parse
 
 if TYPE_CHECKING:
     from taskzoo.model import Model
@@ -68,7 +69,9 @@ class Wire:
 
     def results(self, request: WireRequest) -> Any:
         """What `predict` gives, for a list of inputs or for one. Limits that only HTTP needs belong here."""
-        return self.model.predict(request.items, **self.options(request.parameters))
+        options = self.options(request.parameters)
+        parse(self.model.plugin.task.options, options)  # as a keyword, a name such as `inputs` would be a TypeError
+        return self.model.predict(request.items, **options)
 
     def write(self, request: WireRequest, pieces: bool) -> Iterator[tuple[int, Any]]:
         """For the shape `text-generation`: each text's number with its `pieces` as they come, then with its result.

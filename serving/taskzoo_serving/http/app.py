@@ -64,7 +64,8 @@ class _Door:
         target = (
             self.page if scope["method"] in ("GET", "HEAD") else self.endpoint if scope["method"] == "POST" else None
         )
-        api = next((each.api for each in (target, self.endpoint, self.page) if each), "native")
+        known = target or self.endpoint or self.page
+        api: Api = known.api if known else "native"
         model = ""
         try:
             self.access.check(headers, not isinstance(target, Page) or target.needs_key)
@@ -80,7 +81,7 @@ class _Door:
                 reply = target.read(name)
                 content, kind = reply if isinstance(reply, Raw) else Raw(json_bytes(reply), "application/json")
                 await send_whole(send, status := 200, content, _PAGE_HEADERS, kind.encode())
-            elif self.endpoint or self.page:
+            elif known:
                 raise Refusal(405, "validation", f"This route takes {self._methods}. See /docs.")
             else:
                 raise Refusal(404, "not_found", "There is no such route. See /docs.")

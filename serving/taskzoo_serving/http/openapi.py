@@ -45,7 +45,11 @@ def document(
         elif endpoint.api != "openai":
             paths |= {f"/models/{quote(x.name)}{endpoint.path}": {"post": _operation(endpoint, x)} for x in fitting}
     for path, (api, summary, needs_key) in pages.items():
-        operation = {"tags": [TAGS[api]], "summary": summary, "responses": {"200": {"description": summary}}}
+        operation: dict[str, Any] = {
+            "tags": [TAGS[api]],
+            "summary": summary,
+            "responses": {"200": {"description": summary}},
+        }
         names = {"type": "string", "enum": [served.name for served in models]}
         if "{name}" in path:
             operation["parameters"] = [{"name": "name", "in": "path", "required": True, "schema": names}]
