@@ -93,6 +93,7 @@ def test_a_task_alone_picks_its_default(downloads, command):
         ("run|--task|mlm|--top-k|2|two words", True),
         ("run|--task|mlm|--top-k|2|owner/model|two words", False),
         ("run|mybundel|--task|mlm|two words", False),
+        ("run|mybundel|--task|mlm|--top-k|2|two words", False),
         ("run|mybundel|--task|mlm|--input|a.txt", False),
         ("run|--task|mlm|bert-base-uncased|--top-k|2|two words", False),
         ("run|--task|mlm|roberta", False),

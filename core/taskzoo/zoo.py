@@ -54,10 +54,11 @@ def search_hub(word: str, hub_tags: Sequence[str], limit: int) -> list[HubModel]
     from huggingface_hub import HfApi
 
     api = HfApi()
+    tags: Sequence[str | None] = hub_tags or (None,)
     try:
         found = {
             info.id: _described(info)
-            for tag in hub_tags or [None]
+            for tag in tags
             for info in api.list_models(
                 search=word,
                 filter="transformers",

@@ -1,6 +1,7 @@
 """`--task` alone stands for that task's default model, in every command whose first argument is a model."""
 
 import re
+from itertools import pairwise
 from pathlib import Path
 
 import click
@@ -51,8 +52,9 @@ def _surely_a_model(word: str, short_names: set[str]) -> bool:
 
 def _surely_text(words: list[str], trial: click.Context) -> bool:
     """A mistyped model must not be run as text. So a word that could be a name is text only if it is the one input."""
-    if trial.params.get("sources") or (words[0].endswith(("/", "\\")) or words[0].startswith(("/", "./", "../", "~/"))):
+    if trial.params.get("sources") or words[0].endswith(("/", "\\")) or words[0].startswith(("/", "./", "../", "~/")):
         return False
     if not _ID_OR_PATH.fullmatch(words[0]):
         return True
-    return len(words) == 1 or (words[0].isalpha() and words[1].startswith("-"))
+    only_flags = all(b.startswith("-") or (a.startswith("-") and " " not in b) for a, b in pairwise(words))
+    return len(words) == 1 or (words[0].isalpha() and only_flags)

@@ -44,7 +44,10 @@ class Subject:
     @property
     def described(self) -> Export:
         plugin = Host().plugin(self.kit.task)
-        return self._once("describe", lambda: plugin.call("export", ExportRequest(find_source(self.checkpoint))))
+        export: Export = self._once(
+            "describe", lambda: plugin.call("export", ExportRequest(find_source(self.checkpoint)))
+        )
+        return export
 
     @property
     def bundle(self) -> Bundle:
