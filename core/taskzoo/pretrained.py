@@ -2,9 +2,8 @@
 
 import inspect
 import logging
-import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,7 +25,7 @@ _NARROWEST_FOR_BF16 = 256
 """On a CPU, a narrower model spends more on converting than it saves."""
 
 TRAINED_LENGTH = "trained_length"
-"""In the config of a model trained from nothing. Its later positions have learnt nothing, so this is its usual limit."""
+"""In the config of a model trained from nothing. Later positions have learnt nothing, so this is its usual limit."""
 
 
 def set_up_torch(device: str, threads: int) -> None:
@@ -195,12 +194,3 @@ def _precision(request: TrainRequest) -> str:
     config = request.base.json("config.json") or {}
     width = next((config[key] for key in ("hidden_size", "dim", "n_embd") if key in config), 0)
     return "bf16" if width >= _NARROWEST_FOR_BF16 and torch.cpu._is_avx512_bf16_supported() else "fp32"
-
-
-def fit(trainer: Any) -> float:
-    """Run a transformers Trainer, keeping its prints off standard output, and return the mean loss."""
-    with redirect_stdout(sys.stderr):
-        loss = float(trainer.train().training_loss)
-    if not all(parameter.isfinite().all() for parameter in trainer.model.parameters()):
-        raise ModelError("Training diverged: some weights are NaN or infinite. Lower --learning-rate.")
-    return loss

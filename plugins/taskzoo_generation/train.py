@@ -54,7 +54,7 @@ def write_untrained(options: ScratchOptions, data: Data, folder: Path, max_lengt
     length, (_, _, width) = max_length or SCRATCH_LENGTH, options.shape
     # Llama's feed-forward layer has three matrices, so this width gives it the weights of the usual two.
     settings = {"max_position_embeddings": length, "intermediate_size": width // 3 * 8, "tie_word_embeddings": True}
-    scratch.write_untrained(folder, options, tokenizer, AUTO_CLASS, "llama", length, **settings)
+    scratch.write(folder, scratch.new_model(options, tokenizer, AUTO_CLASS, "llama", length, **settings), tokenizer)
 
 
 def examples_of(prompts: Prompts, text: Any, max_length: int) -> Iterator[Example]:

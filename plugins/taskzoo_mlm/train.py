@@ -1,13 +1,13 @@
 """Continued training on plain text, with new masks at every step."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from taskzoo import Data, TrainRequest
+from taskzoo import Data, TextEncoder, TrainRequest
 from taskzoo.finetune import Example, examples_of, finetune, open_base, save
 from taskzoo.fitting import scratch
 from taskzoo.fitting.scratch_options import ScratchOptions
@@ -18,6 +18,7 @@ from taskzoo_mlm.data import read_texts
 from taskzoo_mlm.export import AUTO_CLASS, check_mask
 
 USUAL_LENGTH, SCRATCH_LENGTH = 512, 128
+_NEARLY_FULL = 0.8
 
 
 class MaskedLoss:
@@ -60,16 +61,49 @@ def write_untrained(options: ScratchOptions, data: Data, folder: Path, max_lengt
     positions = max(length, USUAL_LENGTH) + tokenizer.pad_token_id + 1
     tokenizer.model_input_names = ["input_ids", "attention_mask"]
     settings = {"max_position_embeddings": positions, "type_vocab_size": 1, "layer_norm_eps": 1e-5}
-    scratch.write_untrained(folder, options, tokenizer, AUTO_CLASS, "roberta", length, **settings)
+    model = scratch.new_model(options, tokenizer, AUTO_CLASS, "roberta", length, **settings)
+    _attend_nearby(model.base_model)
+    scratch.write(folder, model, tokenizer)
+
+
+@torch.no_grad()
+def _attend_nearby(backbone: Any) -> None:
+    """With random positions, a new model guesses by frequency alone until it has found which are neighbours.
+
+    So positions start as waves, and queries as keys: a token then first attends to those near it and like it.
+    """
+    table = backbone.embeddings.position_embeddings.weight
+    positions, width = table.shape
+    angles = torch.arange(positions)[:, None] * torch.logspace(0, -2, width // 2) * torch.pi / 2
+    table.copy_(torch.cat((angles.sin(), angles.cos()), 1) * 2**0.5 * backbone.config.initializer_range)
+    for attention in (layer.attention.self for layer in backbone.encoder.layer):
+        attention.key.weight.copy_(attention.query.weight.normal_(std=width**-0.5))
 
 
 def _examples(base: Pretrained, data: Data, pack: bool) -> Iterator[Example]:
     """Every token once, in blocks that fit the limit."""
     encoder, special = base.encoder(), set(base.tokenizer.all_special_ids)
     size, texts = base.max_length - encoder.single.special_count, read_texts(data)
-    if pack:  # a byte-level tokenizer adds no space of its own between two texts
-        texts = (f" {text.strip()}" for text in texts)
-    ids = (each.ids for chunk in chunks(texts) for each in encoder.encode(chunk))
-    found = blocks(ids, size) if pack else (block for each in ids for block in blocks([each], size))
-    for chunk in chunks(block for block in found if not special.issuperset(block)):
+    runs = _joined(encoder, texts, size) if pack else (x.ids for chunk in chunks(texts) for x in encoder.encode(chunk))
+    found = (block for run in runs for block in blocks([run], size) if not special.issuperset(block))
+    for chunk in chunks(found):
         yield from examples_of(base, encoder.single.rows(chunk))
+
+
+def _joined(encoder: TextEncoder, texts: Iterable[str], size: int) -> Iterator[list[int]]:
+    """Texts end to end, in runs that fill their blocks.
+
+    A byte-level tokenizer has other tokens for a word with a space before it and without. A block that is nearly full
+    ends with its text, so that the next one begins without a space, as an input does.
+    """
+    held: list[int] = []
+    for chunk in chunks(text.strip() for text in texts):
+        for text, spaced in zip(chunk, encoder.encode([f" {text}" for text in chunk]), strict=True):
+            if len(held) + len(spaced) > size and len(held) >= _NEARLY_FULL * size:
+                yield held
+                held = []
+            held += (spaced if held else encoder.encode([text])[0]).ids
+            if full := len(held) // size * size:
+                yield held[:full]
+                held = held[full:]
+    yield held

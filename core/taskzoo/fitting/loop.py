@@ -167,7 +167,7 @@ class _Watch(transformers.TrainerCallback):  # type: ignore[misc]
         if self._run.history.best is check and self._options.keep == "best" and step < self._trainer.state.max_steps:
             processes.on_first(lambda: self._store(self._best_path(step)))
         shown = {"validation loss": check.validation_loss}
-        if check.scores:
+        if check.scores and check.scores.main != "loss":
             shown[check.scores.main] = check.scores.value
         log.info("Step %d: %s", step, ", ".join(f"{name} {x:.4f}" for name, x in shown.items() if x is not None))
         self._plot(step, {f"validation/{name.removeprefix('validation ')}": x for name, x in shown.items()})

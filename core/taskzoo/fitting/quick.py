@@ -22,7 +22,7 @@ _ATTENTION = "taskzoo_unpadded"
 _SCORES_AT_ONCE = 2**15
 """Of one head. With twelve heads, a group's attention scores stay in a core's cache."""
 _PLAIN = {"input_ids", "attention_mask", "token_type_ids", "return_dict"}
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 
 
 @contextmanager
@@ -187,7 +187,8 @@ def _memory_kept() -> Iterator[None]:
     libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
     try:
         yield
-    finally:
+    finally:  # to where glibc's own tuning ends up, as any call turns that off
         libc.mallopt(_M_MMAP_MAX, 65536)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**27)
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**25)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**26)
         libc.malloc_trim(0)

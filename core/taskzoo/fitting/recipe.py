@@ -12,7 +12,7 @@ from typing import Any
 from taskzoo import options as task_options
 from taskzoo.data import Data
 from taskzoo.data.arrow import HUB_PREFIX
-from taskzoo.data.files import reading
+from taskzoo.data.files import reading, split_sheet
 from taskzoo.errors import InputError
 from taskzoo.host import Host
 from taskzoo.options import Option
@@ -107,6 +107,8 @@ def plan(task: str, recipe: Mapping[str, Any], given: Mapping[str, Any], setting
     for setting in settings:
         if setting.rpartition(".")[0] not in names:
             raise InputError(f"--set {setting} names no stage. Write STAGE.KEY, with one of: {', '.join(names)}.")
+        if setting.rpartition(".")[2] in ("name", "task"):
+            raise InputError(f"--set {setting}: a stage's name and task cannot be set. Change the recipe itself.")
     host = Host()
     tasks = [host.plugin(_KEYS["task"].check(each.get("task", top["task"]))) for each in tables]
     if tasks[-1].name != task:
@@ -189,7 +191,7 @@ def _located(table: Mapping[str, Any], folder: Path) -> dict[str, Any]:
 
 def _absolute(name: str, folder: Path) -> str:
     path = folder / Path(name).expanduser()
-    return str(path.resolve()) if os.path.exists(path) else name  # noqa: PTH110 (Path.exists raises on a long name)
+    return str(path.resolve()) if os.path.exists(split_sheet(str(path))[0]) else name  # noqa: PTH110 (Path.exists raises on a long name)
 
 
 def _typed(value: Any, option: Option | None) -> Any:

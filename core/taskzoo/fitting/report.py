@@ -152,8 +152,9 @@ def _card(checkpoint: Checkpoint, stage: Stage, metrics: Mapping[str, Any], summ
             limits += " The scored data also chose the checkpoint, so new data will score a little lower."
     else:
         results.append("The model has not been scored.")
-    steps = f", over {metrics['steps']:,} steps. The weights are those of step {metrics['kept_step'] or 0:,}"
-    results.append(f"The mean training loss was {checkpoint.loss:.4f}{steps if metrics['steps'] else ''}.")
+    results.append(f"The mean training loss was {checkpoint.loss:.4f}.")
+    if metrics["steps"]:
+        results[-1] += f" The weights are those of step {metrics['kept_step']:,} of {metrics['steps']:,}."
     if (folder / PLOT).exists():
         results.append(f"![Training and validation loss]({PLOT})")
     write_card(

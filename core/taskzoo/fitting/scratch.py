@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 from taskzoo.errors import ModelError
 from taskzoo.fitting.scratch_options import ScratchOptions
 from taskzoo.fitting.tokenizer import VOCAB_SIZE, learn, write_tokenizer
-from taskzoo.pretrained import TRAINED_LENGTH, loading, tokenizer_json
+from taskzoo.pretrained import TRAINED_LENGTH, loading, position_limit, tokenizer_json
 from taskzoo.source import Source
 
 log = logging.getLogger("taskzoo")
@@ -36,9 +36,7 @@ def tokenizer_for(options: ScratchOptions, texts: Iterable[str], needs: Sequence
     )
 
 
-def write_untrained(
-    folder: Path, options: ScratchOptions, tokenizer: Any, auto_class: str, family: str, length: int, **config: Any
-) -> None:
+def new_model(options: ScratchOptions, tokenizer: Any, auto_class: str, family: str, length: int, **config: Any) -> Any:
     """A model of a transformers `family`, with seeded random weights, to be trained on `length` tokens at once."""
     layers, heads, width = options.shape
     settings = {
@@ -47,6 +45,7 @@ def write_untrained(
         "num_attention_heads": heads,
         "hidden_size": width,
         "intermediate_size": 4 * width,
+        "initializer_range": 0.02 * (768 / width) ** 0.5,  # the usual 0.02 is for a width of 768
         TRAINED_LENGTH: length,
         **{name: getattr(tokenizer, name) for name in ("pad_token_id", "bos_token_id", "eos_token_id")},
     }
@@ -55,7 +54,11 @@ def write_untrained(
         transformers.AutoConfig.for_model(family, **settings | config)
     )
     log.info("A new model of %s weights, with %s tokens", f"{model.num_parameters():,}", f"{len(tokenizer):,}")
-    tokenizer.model_max_length = length
+    return model
+
+
+def write(folder: Path, model: Any, tokenizer: Any) -> None:
+    tokenizer.model_max_length = position_limit(model.base_model, tokenizer)
     with loading(Source("the untrained model", folder), saving=True):
         model.save_pretrained(folder)
         tokenizer.save_pretrained(folder)

@@ -88,7 +88,7 @@ def check_destination(destination: Path, overwrite: bool) -> None:
 def check_data(data: Data, destination: Path) -> None:
     """Refuse data that cannot be read twice, or that the result would replace or become part of."""
     for source in data.sources:
-        path, target = Path(source).resolve(), destination.resolve()
+        path, target = Path(split_sheet(source)[0]).resolve(), destination.resolve()
         if source == STDIN:
             raise DataError("Training reads its data more than once, so not from standard input. Name a file.")
         if source and path.exists() and path.is_relative_to(target):

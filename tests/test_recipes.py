@@ -1,0 +1,192 @@
+"""Recipes, tokenizers, and models from nothing."""
+
+import json
+import signal
+import tomllib
+from itertools import product
+
+import pytest
+import torch
+import transformers
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+import taskzoo
+from taskzoo import InputError
+from taskzoo.fitting import recipe
+from taskzoo.fitting.tokenizer import train_tokenizer
+from taskzoo.host import Host
+from taskzoo.testing import tiny_checkpoint, tiny_tokenizer
+from taskzoo_mlm.train import _joined
+from taskzoo_mlm.train_options import MlmTrainOptions
+
+ANIMALS, VERBS = ("kato", "hundo", "ĉevalo", "birdo", "muso", "bovo"), ("vidas", "aŭdas", "ŝatas", "trovas")
+SENTENCES = [f"la {a} {verb} la {b}n" for a, verb, b in product(ANIMALS, VERBS, ANIMALS)]
+TINY = {"layers": 1, "heads": 2, "width": 32, "learning_rate": 1.5e-2}
+
+
+@pytest.fixture(scope="module")
+def corpus(tmp_path_factory):
+    path = tmp_path_factory.mktemp("corpus") / "text.txt"
+    path.write_text("\n".join(SENTENCES), "utf-8")
+    return path
+
+
+def planned(tmp_path, text, task="ner", settings=None, **given):
+    (tmp_path / "recipe.toml").write_bytes(text.encode())
+    return recipe.plan(task, recipe.read(task, tmp_path / "recipe.toml"), given, settings or {})
+
+
+CHAIN = """
+data = "gold.conll"
+columns = { tags = 2 }
+base = "owner/model"
+seed = 3
+pack = true
+[[stage]]
+name = "adapt"
+task = "mlm"
+data = ["text.txt", "hf:owner/set:train"]
+epochs = 5
+[[stage]]
+name = "alone"
+base = "@base"
+[[stage]]
+name = "tuned"
+base = "@adapt"
+"""
+
+
+def test_a_chain_inherits_its_top_level_and_is_overridden(tmp_path):
+    text = "\ufeff" + CHAIN.replace("\n", "\r\n")
+    adapt, alone, tuned = stages = planned(tmp_path, text, settings={"tuned.epochs": "7"}, batch_size=2)
+    assert adapt.data.sources == (str(tmp_path / "text.txt"), "hf:owner/set:train") and not adapt.data.columns
+    assert alone.data.sources == (str(tmp_path / "gold.conll"),) and alone.data.columns == {"tags": "2"}
+    assert [each.base for each in stages] == ["owner/model", "owner/model", "@adapt"] and adapt.options.pack
+    assert [(x.options.epochs, x.options.seed, x.options.batch_size) for x in stages] == [
+        (5, 3, 2),
+        (3, 3, 2),
+        (7, 3, 2),
+    ]
+    assert tuned.following({"adapt": tmp_path}).base == str(tmp_path)
+    assert planned(tmp_path, recipe.to_toml(stages)) == stages
+    assert not planned(tmp_path, CHAIN, data=("other.conll",))[1].data.columns
+
+
+@pytest.mark.parametrize(
+    ("text", "settings", "message"),
+    [
+        ("epochs = ", {}, "not valid TOML"),
+        ('data = "a"\nepoch = 1', {}, "Unknown option 'epoch'"),
+        ('data = "a"\nepochs = "three"', {}, "'epochs' must be a number"),
+        ("data = 3", {}, "'data' must be text"),
+        ('data = "a"\ncolumns = "text"', {}, "columns must be a table"),
+        ('data = "a"\ntask = "qa"', {}, "train qa"),
+        ("[stage]\nepochs = 1", {}, r"\[\[stage\]\]"),
+        ("epochs = 1", {}, "--data FILE"),
+        (CHAIN.replace("@adapt", "@tuned"), {}, "Stage 'tuned': @tuned names no earlier stage"),
+        (CHAIN.replace("alone", "tuned"), {}, "cannot be named 'tuned'"),
+        (CHAIN.replace("alone", "../up"), {}, "cannot be named"),
+        (CHAIN.replace("epochs = 5", 'size = "tiny"'), {}, "has no base"),
+        (CHAIN, {"adapt.data": []}, "--set adapt.data=FILE"),
+        (CHAIN, {"epochs": "1"}, "names no stage"),
+        (CHAIN, {"tuned.pack": "true"}, "Stage 'tuned': Unknown option 'pack'"),
+        (CHAIN, {"tuned.task": "qa"}, "task cannot be set"),
+    ],
+)
+def test_a_bad_recipe_is_named(tmp_path, text, settings, message):
+    with pytest.raises(InputError, match=message):
+        planned(tmp_path, text, settings=settings)
+
+
+def test_every_shipped_recipe_is_valid_listed_and_has_a_page(command, request):
+    listed = command("train", "--list-recipes").stdout
+    found = [(task, name, path) for task in Host().names("task") for name, path in recipe.shipped(task).items()]
+    assert len(found) >= 5
+    for task, name, path in found:
+        stages = tomllib.loads(path.read_text("utf-8")).get("stage", [])
+        settings = {f"{each['name']}.data": "a.txt" for each in stages if each.get("data") == []}
+        assert recipe.plan(task, recipe.read(task, name), {"data": ["a.txt"]}, settings)
+        assert name in listed and (request.config.rootpath / "docs" / "recipes" / f"{name}.md").exists()
+
+
+def test_packing_keeps_every_word_and_begins_some_blocks_as_an_input_begins():
+    encoder = taskzoo.TextEncoder(tiny_tokenizer("roberta").backend_tokenizer.to_str(), 64)
+    texts = [" ".join(["rain"] * (1 + n % 5) + [str(n)]) for n in range(200)]
+    found = [encoder.tokenizer.decode(run) for run in _joined(encoder, texts, 40)]
+    assert "".join(found).replace(" ", "") == "".join(texts).replace(" ", "")
+    assert all(32 <= len(run) <= 40 for run in list(_joined(encoder, texts, 40))[:-1])
+    assert sum(text.startswith("rain") for text in found) > len(found) / 4
+
+
+def test_the_classic_roberta_has_84_million_weights(monkeypatch, tmp_path):
+    (stage,) = recipe.plan("mlm", recipe.read("mlm", "roberta-from-nothing"), {"data": ["a.txt"]}, {})
+    made = []
+    tokenizer = type("Full", (), {"__len__": lambda _: 52_000, "save_pretrained": lambda *_: None})()
+    vars(tokenizer).update(pad_token_id=1, bos_token_id=0, eos_token_id=2)
+    monkeypatch.setattr("taskzoo.fitting.scratch.tokenizer_for", lambda *_, **__: tokenizer)
+    monkeypatch.setattr(transformers.RobertaForMaskedLM, "save_pretrained", lambda model, _: made.append(model))
+    with torch.device("meta"):
+        stage.options.write_untrained(stage.data, tmp_path, stage.max_length)
+    assert made[0].num_parameters() == 83_504_416 and made[0].config.max_position_embeddings == 514
+
+
+def test_a_tokenizer_is_measured_against_another_and_opens_in_transformers(corpus, tmp_path, edge_command):
+    other = tiny_checkpoint(tmp_path / "other", "roberta")
+    flags = ["--data", corpus, "-o", tmp_path / "new", "--special-token", "<sep>", "--compare", other, "--json"]
+    report = json.loads(edge_command("tokenizer", "train", *flags).stdout)
+    assert (report["measured_on"], report["words"], report["tokens_per_word"]) == ("held-out data", 14 * 5, 1)
+    assert report["others"][str(other)] > 2
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "new")
+    assert tokenizer.tokenize("la <mask><sep>", add_special_tokens=True)[2:] == [" <mask>", "<sep>", "</s>"]
+    assert tokenizer.decode(tokenizer("Ĉu 猫 🦉?")["input_ids"], skip_special_tokens=True) == "Ĉu 猫 🦉?"
+    assert len(tokenizer) == report["vocab_size"] and tokenizer.pad_token_id == 1
+
+
+def test_a_tokenizer_keeps_its_limits(corpus, tmp_path):
+    assert train_tokenizer(corpus, tmp_path / "a", vocab_size=270, compare=[]).vocab_size == 270
+    assert train_tokenizer(corpus, tmp_path / "b", min_frequency=1000, compare=[]).vocab_size == 261
+    with pytest.raises(InputError, match="from 261"):
+        train_tokenizer(corpus, tmp_path / "c", vocab_size=100, compare=[])
+    with pytest.raises(taskzoo.OutputError, match="--overwrite"):
+        train_tokenizer(corpus, tmp_path / "a", compare=[])
+    with pytest.raises(InputError, match="cannot be shared by 12 heads"):
+        MlmTrainOptions(width=100)
+
+
+def test_a_chain_goes_from_text_to_a_tagger_and_resumes_after_its_first_stage(corpus, tmp_path, command):
+    tags = ("DET", "NOUN", "VERB", "DET", "NOUN")
+    tagged = ("".join(f"{w}\t{t}\n" for w, t in zip(x.split(), tags, strict=True)) for x in SENTENCES)
+    (tmp_path / "pos.conll").write_text("\n".join(tagged), "utf-8")
+    sets = [x for key, value in {**TINY, "data": corpus}.items() for x in ("--set", f"mlm.{key}={value}")]
+    flags = ["train", "ner", "--recipe", "pos-from-nothing", "--data", tmp_path / "pos.conll", "-o", tmp_path / "out"]
+    flags += [*sets, "--set", "pos.learning_rate=5e-3", "--max-steps", 30, "--batch-size", 16]
+    steps = []
+
+    def count(*_):
+        steps.append(None)
+        if len(steps) == 35:
+            signal.raise_signal(signal.SIGINT)
+
+    with register_optimizer_step_post_hook(count):
+        assert command(*flags).exit_code == 130
+        result = json.loads(command(*flags, "--resume", "--json").stdout)
+    assert len(steps) == 60 and result["after"]["metrics"]["accuracy"] == 1
+    mlm = result["stages"]["mlm"]
+    assert mlm["after"]["metrics"]["loss"] < mlm["before"]["metrics"]["loss"] / 2
+    model = taskzoo.load(tmp_path / "out/stages/mlm")
+    assert model.max_length == 128
+    assert model.predict(["la kato vidas <mask> hundon"])[0][0][0].token.strip() == "la"
+    assert [each["name"] for each in tomllib.loads((tmp_path / "out/recipe.toml").read_text())["stage"]] == [
+        "mlm",
+        "pos",
+    ]
+
+
+@pytest.mark.parametrize("pack", [False, True])
+def test_generation_from_nothing_learns_to_write_and_to_stop(corpus, tmp_path, pack):
+    tokenizer = train_tokenizer(corpus, tmp_path / "tokenizer", compare=[])
+    options = {"tokenizer": str(tokenizer.path), "max_length": 24, "max_steps": 60, "eval_every": 60, "pack": pack}
+    checkpoint = taskzoo.train("generation", corpus, tmp_path / "out", **TINY, **options)
+    assert checkpoint.after.value < 5 and checkpoint.before.value > 100
+    (result,) = taskzoo.load(checkpoint).predict(["la kato"], temperature=0)
+    assert "la kato" + result.text in SENTENCES and result.finish_reason == "stop"
