@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from taskzoo.errors import ModelError, OutputError
+from taskzoo.zoo import ZooModel
 
 log = logging.getLogger("taskzoo")
 
@@ -88,17 +89,30 @@ def find_source(model: str | os.PathLike[str]) -> Source:
     return _from_hub(name)
 
 
-def _from_hub(name: str) -> Source:
+def hub_id_of(name: str) -> str:
+    """What a short name stands for. Any other name is returned as it is."""
+    return _look_up(name, _zoo())[0]
+
+
+def _zoo() -> list[tuple[str, ZooModel]]:
     from taskzoo.host import Host  # which needs Source
 
-    zoo = Host().zoo()
+    return Host().zoo()
+
+
+def _look_up(name: str, zoo: list[tuple[str, ZooModel]]) -> tuple[str, list[tuple[str, ZooModel]]]:
+    """The hub id, and each task that lists the model with its entry."""
     listed = [(task, each) for task, each in zoo if name.casefold() in (each.name, each.hub_id.casefold())]
     if len({each.hub_id for _, each in listed}) > 1:
         meanings = " and ".join(f"{each.hub_id} ({task})" for task, each in listed)
         raise ModelError(f"The short name '{name}' stands for both {meanings}. Use the hub id.")
-    short = bool(listed) and "/" not in name
-    hub_id = listed[0][1].hub_id if short else name
-    if short:
+    return listed[0][1].hub_id if listed else name, listed
+
+
+def _from_hub(name: str) -> Source:
+    zoo = _zoo()
+    hub_id, listed = _look_up(name, zoo)
+    if short := bool(listed) and "/" not in name:
         log.info("%s is the zoo's name for %s", name, hub_id)
     try:
         folder = _download(hub_id)
