@@ -1,15 +1,23 @@
 import json
+import shutil
 
 import numpy as np
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer.modules import Dense
 
 import taskzoo
-from taskzoo.shrinking import ShrinkError, shrink
+from taskzoo import ShrinkError, shrink
+from taskzoo.lineage import whole_loss, whole_loss_lines
 from taskzoo.testing import tiny_checkpoint
+from taskzoo.testing.tiny import tiny_decoder
+from taskzoo_export.shrink import recovery, workflow
+from taskzoo_export.shrink.timing import Costs
 
-QUICK = {"minutes": 0.02, "device": "cpu", "threads": 1}
+QUICK = {"minutes": 0.01, "device": "cpu", "threads": 1}
 
 
 @pytest.fixture(scope="module")
@@ -17,6 +25,11 @@ def text_file(tmp_path_factory):
     path = tmp_path_factory.mktemp("text") / "text.txt"
     path.write_text("\n".join(each[:120] for each in taskzoo.calibration_texts()), "utf-8")
     return path
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    return tiny_checkpoint(tmp_path_factory.mktemp("original") / "original", num_hidden_layers=4)
 
 
 def attempt(*arguments, **keywords):
@@ -29,7 +42,6 @@ def attempt(*arguments, **keywords):
 @pytest.mark.parametrize(
     ("family", "auto_class"),
     [
-        ("bert", "AutoModel"),
         ("distilbert", "AutoModelForSequenceClassification"),
         ("roberta", "AutoModelForMaskedLM"),
         ("mpnet", "AutoModelForTokenClassification"),
@@ -48,6 +60,153 @@ def test_the_result_is_an_ordinary_smaller_checkpoint(tmp_path, text_file, famil
     assert (result.path / "shrink.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_speedup(tmp_path, text_file):
-    source = tiny_checkpoint(tmp_path / "source", num_hidden_layers=4)
-    print(attempt(source, tmp_path / "small", data=text_file, speedup=1.5).report)
+def test_the_command_chooses_a_shape_and_reports(tmp_path, original, text_file, command, monkeypatch):
+    costs = Costs(4, 128, fixed=0, layer=1e-5, unit=2e-5 / 128)
+    monkeypatch.setattr(Costs, "measure", lambda *_: costs)
+    output = tmp_path / "small"
+    flags = ("--speedup", 2, "--minutes", 0.02, "--floor", 0.5, "--device", "cpu")
+    result = command("shrink", original, "--data", text_file, "-o", output, *flags)
+    assert result.exit_code == 0, result.output
+    assert [path.name for path in tmp_path.iterdir()] == ["small"]
+    report = json.loads((output / "shrink.json").read_text())
+    best = min(report["tried"], key=lambda each: each["error"])
+    assert len(report["tried"]) > 1
+    assert all(costs.speedup(len(each["layers"]), each["width"]) >= 2 for each in report["tried"])
+    config = transformers.AutoConfig.from_pretrained(output)
+    assert (config.num_hidden_layers, config.intermediate_size) == (len(best["layers"]), best["width"])
+    for text in (result.stdout, (output / "README.md").read_text()):
+        assert all(each in text for each in ("not interchangeable", "cosine to the original's", "Another domain"))
+
+
+def test_a_failure_is_not_published_and_resumes_under_another_limit(tmp_path, original, text_file, monkeypatch):
+    output, settings = tmp_path / "small", {"data": text_file, "layers": 1, **QUICK}
+    with pytest.raises(ShrinkError, match=r"Nothing was published.*allows a speed-up of about 1\.0") as caught:
+        shrink(original, output, floor=0.999999, **settings)
+    assert not output.exists()
+    assert "Do not use it" in (caught.value.result.path / "README.md").read_text()
+    with pytest.raises(taskzoo.OutputError, match="--resume"):
+        shrink(original, output, floor=0.1, **settings)
+    with pytest.raises(taskzoo.OutputError, match="another width"):
+        shrink(original, output, floor=0.1, width=64, resume=True, **settings)
+    monkeypatch.delattr(workflow, "make_plan")
+    assert shrink(original, output, floor=0.1, resume=True, **settings).report["passed"]
+    assert [path.name for path in tmp_path.iterdir()] == ["small"]
+
+
+def test_an_interrupted_run_goes_on_without_the_original_running_again(tmp_path, original, text_file, monkeypatch):
+    settings = {"data": text_file, "layers": 2, "width": 32, "minutes": 5, "floor": 0.1}
+    objective, calls = recovery.objective, []
+
+    def interrupting(*arguments):
+        calls.append(1)
+        if len(calls) == 30:
+            raise KeyboardInterrupt
+        return objective(*arguments)
+
+    monkeypatch.setattr(recovery, "objective", interrupting)
+    monkeypatch.setattr(recovery, "_MOST_EPOCHS", 2)
+    with pytest.raises(KeyboardInterrupt):
+        attempt(original, tmp_path / "small", **settings)
+    stopped = torch.load(tmp_path / "small.partial/state.pt")["progress"]
+    monkeypatch.delattr(recovery, "teach")
+    monkeypatch.delattr(recovery, "repaired")
+    done = attempt(original, tmp_path / "small", resume=True, **settings).report["recovery"]
+    assert 0 < stopped["steps"] < done["steps"]
+    assert done["error_distilled"] < done["error_refitted"]
+
+
+@pytest.mark.parametrize(("after", "passed"), [(0.795, True), (0.79, False)])
+def test_with_labels_the_metric_decides(tmp_path, original, text_file, pairs_file, monkeypatch, after, passed):
+    scores = iter([0.8, after, 0.8])
+    monkeypatch.setattr(taskzoo, "evaluate", lambda *_: taskzoo.Scores("score", {"score": next(scores)}, 25))
+    report = attempt(original, tmp_path / "small", data=text_file, eval_data=pairs_file, layers=2, floor=1).report
+    assert report["passed"] is passed
+    assert (tmp_path / "small").exists() is passed
+    assert report["held_out"]["metric"]["drop"] == pytest.approx(1 - after / 0.8)
+    assert report["curve"][0]["passed"] is (None if passed else True)
+
+
+def test_what_is_reported_on_is_never_learnt_from(tmp_path, original, text_file, pairs_file, monkeypatch):
+    def stop(request, texts, folder):
+        raise LookupError(texts)
+
+    monkeypatch.setattr(workflow, "_run", stop)
+    with pytest.raises(LookupError) as caught:
+        attempt(original, tmp_path / "small", data=[text_file, pairs_file, text_file], eval_data=pairs_file, layers=1)
+    texts = caught.value.args[0]
+    parts = [texts.training, texts.validation, texts.held_out]
+    assert len({text for part in parts for text in part}) == sum(map(len, parts))
+    assert "river stone cloud market" in texts.held_out
+
+
+def test_the_export_reports_the_whole_loss(tmp_path, original, text_file, pairs_file, command):
+    source = shutil.copytree(original, tmp_path / "original")
+    settings = {"data": text_file, "eval_data": pairs_file, "max_drop": 0.9}
+    first = shrink(source, tmp_path / "first", layers=2, **settings, **QUICK)
+    second = shrink(first, tmp_path / "deeper/second", layers=1, **settings, **QUICK)
+    result = command("export", second.path, "-o", tmp_path / "bundle", "--precision", "fp32", "--data", pairs_file)
+    whole = taskzoo.Bundle.open(tmp_path / "bundle").manifest.gate["original"]
+    assert whole["metric"]["before"] == pytest.approx(taskzoo.evaluate(source, pairs_file).value)
+    assert whole["metric"]["after"] == pytest.approx(second.report["held_out"]["metric"]["after"], abs=1e-3)
+    assert whole["agreement"]["cosine to the original's vector"] < 0.9999
+    for text in (result.stdout, (tmp_path / "bundle/README.md").read_text()):
+        assert "Shrinking and exporting together" in text
+
+    shutil.rmtree(source)
+    arguments = (taskzoo.load(tmp_path / "bundle"), [], ["a", "b", "c"], None, 1)
+    lines = whole_loss_lines(whole_loss(taskzoo.Source("second", second.path), *arguments))
+    assert "was not measured" in lines[-1]
+
+
+def test_modules_prompts_and_old_weight_files_are_carried_over(tmp_path, original, text_file):
+    model, source = SentenceTransformer(str(original), device="cpu"), tmp_path / "e5-small"
+    model.append(Dense(64, 16)).save(str(source))
+    weights = {name: each.half() for name, each in load_file(source / "model.safetensors").items()}
+    torch.save(weights, source / "pytorch_model.bin")
+    (source / "model.safetensors").unlink()
+    result = attempt(source, tmp_path / "small", data=text_file, width=64)
+    assert {each.dtype for each in load_file(result.path / "model.safetensors").values()} == {torch.float16}
+    assert not (result.path / "pytorch_model.bin").exists()
+    stock = SentenceTransformer(str(result.path), device="cpu", model_kwargs={"dtype": torch.float32})
+    assert stock.prompts == taskzoo.load(source).pipeline.settings["prompts"]
+    vectors = [stock.encode(["salt marsh"]), taskzoo.load(result).predict(["salt marsh"])]
+    assert vectors[0].shape == (1, 16)
+    np.testing.assert_allclose(*vectors, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"speedup": 1}, "above 1"),
+        ({"speedup": float("nan")}, "above 1"),
+        ({"speedup": 1000}, "smaller --speedup"),
+        ({"speedup": 2, "layers": 1}, "one kind"),
+        ({"layers": 0}, "1 or more"),
+        ({"layers": 5}, "has 4 layers"),
+        ({"layers": 4}, "no smaller"),
+        ({"minutes": 0}, "--minutes"),
+        ({"floor": 95}, "never be met"),
+    ],
+)
+def test_bad_settings_leave_nothing(tmp_path, original, text_file, settings, message):
+    with pytest.raises(taskzoo.InputError, match=message):
+        attempt(original, tmp_path / "small", data=text_file, **settings)
+    assert not list(tmp_path.iterdir())
+
+
+def test_what_cannot_be_shrunk_is_refused(tmp_path, original, text_file):
+    (tmp_path / "few.txt").write_text("one\ntwo\n" * 20)
+    with pytest.raises(taskzoo.DataError, match="2 distinct inputs"):
+        attempt(original, tmp_path / "small", data=tmp_path / "few.txt")
+    with pytest.raises(taskzoo.InputError, match="holds the original"):
+        attempt(original, original, data=text_file, overwrite=True)
+    with pytest.raises(taskzoo.ModelError, match="is a decoder"):
+        attempt(tiny_decoder(tmp_path / "decoder"), tmp_path / "small", data=text_file)
+    shared = tiny_checkpoint(tmp_path / "albert", "albert", num_hidden_layers=3)
+    with pytest.raises(taskzoo.ModelError, match="AlbertModel cannot be shrunk"):
+        attempt(shared, tmp_path / "small", data=text_file)
+
+
+@pytest.mark.gpu
+def test_a_gpu_is_used_by_default(tmp_path, original, text_file):
+    assert attempt(original, tmp_path / "small", data=text_file, layers=2, device=None).report["device"] == "cuda"

@@ -30,7 +30,7 @@ class Rewriter:
         if any(Path(each).is_absolute() or ".." in Path(each).parts for each in (self._inner, *self._modules)):
             raise ModelError(f"modules.json of {source.name} names a folder outside it. Save the model again.")
         folder = source.folder / self._inner
-        files = next((found for pattern in _WEIGHTS if (found := sorted(folder.glob(pattern)))), [])
+        files = next((paths for pattern in _WEIGHTS if (paths := sorted(folder.glob(pattern)))), [])
         stored: dict[str, Tensor] = {}
         for path in files:
             stored |= load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
@@ -57,7 +57,7 @@ class Rewriter:
             content = (self._source.json(name) or {}) | dict(changes)
             (folder / name).write_text(json.dumps(content, indent=2), "utf-8")
         layers = {f"{self._prefix}.{x}": y.to("cpu", self._dtype) for x, y in student.layers.state_dict().items()}
-        path = folder / self._inner / _WEIGHTS[0]
+        weights: Path = folder / self._inner / _WEIGHTS[0]
         with loading(self._source, saving=True):
-            save_file(self._others | layers, path, {"format": "pt"})
-        return path.stat().st_size
+            save_file(self._others | layers, weights, {"format": "pt"})
+        return weights.stat().st_size

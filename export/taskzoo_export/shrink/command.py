@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from taskzoo.cli import common
-from taskzoo.cli.export import _parse_share as parse_share
+from taskzoo.cli.export import parse_share
 
 if TYPE_CHECKING:
     from taskzoo.shrinking import Shrunk

@@ -28,7 +28,8 @@ def places(actual: Tensor, expected: Tensor, rows: int) -> Tensor:
 def vectors(actual: Tensor, expected: Tensor, rows: int) -> Tensor:
     """Mostly the angle. The length counts a little, for those who compare vectors by their dot product."""
     stretch = (actual.norm(dim=-1).clamp(min=1e-9) / expected.norm(dim=-1).clamp(min=1e-9)).log()
-    return (1 - functional.cosine_similarity(actual, expected, dim=-1) + 0.1 * stretch.square()).mean()
+    errors: Tensor = 1 - functional.cosine_similarity(actual, expected, dim=-1) + 0.1 * stretch.square()
+    return errors.mean()
 
 
 LOSSES: dict[str, Loss] = {each.__name__: each for each in (values, classes, places, vectors)}

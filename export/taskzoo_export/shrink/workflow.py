@@ -81,7 +81,7 @@ def _run(request: ShrinkRequest, texts: Texts, folder: Path) -> dict[str, Any]:
     )
     if json.dumps(reopened.settings, sort_keys=True) != json.dumps(described.settings, sort_keys=True):
         raise ModelError(
-            f"The shrunk checkpoint opens with other settings than {request.source.name}, so it would answer otherwise. "
+            f"The shrunk checkpoint opens with other settings than {request.source.name}, and so answers otherwise. "
             f"The task '{request.found.plugin.name}' must write what it knows by name alone, with Distillation.files."
         )
     built_in = random.Random(0).sample(list(described.samples), len(described.samples))

@@ -1,0 +1,118 @@
+"""The parts of the method, on models whose right answer is known."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from taskzoo import InputError, Network
+from taskzoo.testing import tiny_checkpoint
+from taskzoo_embedding.distil import agreement
+from taskzoo_export.shrink import losses
+from taskzoo_export.shrink.algebra import Moments, damped, forward_selection
+from taskzoo_export.shrink.anatomy import Anatomy, Shape
+from taskzoo_export.shrink.judging import allowed_speedup
+from taskzoo_export.shrink.lessons import teach
+from taskzoo_export.shrink.repair import repaired
+from taskzoo_export.shrink.student import Student
+from taskzoo_export.shrink.survey import Skipping, survey
+from taskzoo_export.shrink.timing import Costs
+
+
+@pytest.fixture(params=["bert", "modernbert"])
+def anatomy(request, tmp_path):
+    folder = tiny_checkpoint(tmp_path / "model", request.param, num_hidden_layers=4)
+    backbone = transformers.AutoModel.from_pretrained(folder).eval().requires_grad_(False)
+    torch.manual_seed(0)
+    return Anatomy(Network(backbone, torch.nn.Identity(), "token"))
+
+
+def feeds(count):
+    return [(torch.randint(5, 90, (12, 20)),) for _ in range(count)]
+
+
+def test_the_layers_and_units_that_do_nothing_are_the_ones_removed(anatomy):
+    for module in anatomy.layers[2].modules():
+        if isinstance(module, torch.nn.Linear):
+            module.weight.zero_()
+    for layer in anatomy.layers:
+        layer.get_parameter(f"{anatomy.down}.weight")[:, ::2] = 0
+    ranking, lessons = survey(anatomy, feeds(8), losses.values)
+    shape = Shape(Skipping(anatomy, ranking, lessons[:2], losses.values).best_layers(3), 96)
+    assert shape.layers == (0, 1, 3)
+    assert set(ranking.units[1, :96].tolist()) >= set(range(1, 128, 2))
+    smaller = anatomy.assemble(shape, repaired(anatomy, ranking, shape, lessons))
+    ((ids,),) = feeds(1)
+    torch.testing.assert_close(smaller.backbone(ids)[0], anatomy.network.backbone(ids)[0], atol=0.02, rtol=0)
+
+
+def test_refitting_beats_cutting_alone_on_new_text(anatomy):
+    ranking, lessons = survey(anatomy, feeds(12), losses.values)
+    shape, unseen = Shape((0, 2), 64), [teach(anatomy, feed, [1, 3]) for feed in feeds(2)]
+    cut = [anatomy.narrowed(index, ranking.units[index, :64]) for index in shape.layers]
+    plain, refitted = (
+        Student(anatomy, ranking, losses.values, shape, layers).mean_errors(unseen)
+        for layers in (cut, repaired(anatomy, ranking, shape, lessons))
+    )
+    assert (refitted < 0.85 * plain).all()
+
+
+def test_units_that_repeat_others_come_last():
+    torch.manual_seed(0)
+    units = torch.randn(4000, 64) * torch.linspace(3, 1, 64)
+    # The last 16 are noisy copies of the first 16. Alone, each explains more than any of those between.
+    units[:, 48:] = units[:, :16] + 3 * torch.randn(4000, 16)
+    weight = torch.diag(torch.tensor([5.0] * 16 + [1.0] * 32 + [0.0] * 16))
+    order = forward_selection(damped(units.T.cov(), 1e-6), weight).tolist()
+    assert sorted(order) == list(range(64))
+    assert set(order[:48]) & set(range(48, 64)) == set()
+
+
+def test_moments_of_a_stream_match_numpy_though_a_column_is_almost_constant():
+    torch.manual_seed(0)
+    x, y, weights = torch.randn(5000, 400), torch.randn(5000, 4), torch.rand(5000)
+    x[:, 0] += 1e4
+    moments = Moments()
+    for part in zip(*(each.split(700) for each in (x, y, weights)), strict=True):
+        moments.add(*part)
+    found = moments.result()
+    expected = np.cov(torch.cat([x, y], 1).double().T, aweights=weights.double(), ddof=0)
+    np.testing.assert_allclose(found.xx, expected[:400, :400], atol=1e-4)
+    np.testing.assert_allclose(found.xy, expected[:400, 400:], atol=1e-4)
+    np.testing.assert_allclose(found.yy, expected[[400, 401, 402, 403], [402, 403, 402, 403]], atol=1e-4)
+
+
+def test_each_size_is_the_widest_of_its_depth_that_is_fast_enough():
+    costs = Costs(12, 3072, fixed=0.2, layer=0.4, unit=0.6 / 3072)
+    sizes = costs.sizes(2)
+    assert len(sizes) == 3
+    assert all(costs.speedup(depth, width) >= 2 > costs.speedup(depth, width + 64) for depth, width in sizes)
+    with pytest.raises(InputError, match="one narrow layer gives 18"):
+        costs.sizes(20)
+
+
+def test_the_allowed_speedup_lies_between_what_passed_and_what_failed():
+    def point(speedup, agreement, passed):
+        return {"speedup": speedup, "agreement": agreement, "drop": None, "passed": passed}
+
+    curve = [point(1.4, 0.98, True), point(2, 0.9, False), point(2, 0.95, False)]
+    assert allowed_speedup(curve, {"floor": 0.97, "ideal": 1}) == pytest.approx({"measured": 1.4, "estimated": 1.6})
+    assert allowed_speedup(curve[1:], {"floor": 0.97, "ideal": 1}) == pytest.approx({"measured": 1, "estimated": 1.6})
+
+
+def test_a_place_is_compared_with_those_of_its_own_row():
+    torch.manual_seed(0)
+    logits = torch.randn(6, 2)
+    moved = logits + torch.tensor([5.0, 5, 5, -2, -2, -2])[:, None]
+    assert losses.places(moved, logits, 2) == pytest.approx(0, abs=1e-6)
+    assert losses.places(moved, logits, 1) > 0.1
+
+
+def test_rotated_vectors_rank_alike_but_share_no_index():
+    random = np.random.default_rng(0)
+    vectors, rotation = random.normal(size=(200, 32)), np.linalg.qr(random.normal(size=(32, 32)))[0]
+    ranking, neighbours, mixed, cosine = agreement(vectors, vectors @ rotation)
+    assert (ranking.value, neighbours.value) == pytest.approx((1, 1))
+    assert mixed.value < 0.2
+    assert abs(cosine.value) < 0.2
+    assert not agreement(vectors, random.normal(size=(200, 32)))[0].passed
