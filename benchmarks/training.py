@@ -2,7 +2,7 @@
 
 DIR holds banking77/{train,test}.csv, ud-english-ewt/{dev,test}.conllu, squad/{train-head,dev-v1.1}.json and
 wikitext2/{valid,test}.txt. Both sides make one pass over the same examples, with the same settings, each in a process
-of its own. The clock runs from the first forward pass to the last step of the optimiser.
+of its own. The clock runs from the end of the first step, which allocates the optimiser's state, to that of the last.
 """
 
 import argparse
@@ -93,16 +93,9 @@ def write(path, records):
 
 
 def contend(side, case, base, files, output, seed, options):
-    """The seconds that training took, and the result's scores."""
+    """The seconds that a pass takes, and the result's scores."""
     torch.set_num_threads(options.threads)
     times = []
-
-    def begin(*_):
-        if torch.is_grad_enabled():
-            times.append(time.perf_counter())
-            hook.remove()
-
-    hook = torch.nn.modules.module.register_module_forward_pre_hook(begin)
     register_optimizer_step_post_hook(lambda *_: times.append(time.perf_counter()))
     settings = {"max_length": case.max_length, "batch_size": case.batch_size, "seed": seed}
     settings |= {"learning_rate": options.learning_rate, **({"pack": True} if case.pack else {})}
@@ -110,10 +103,18 @@ def contend(side, case, base, files, output, seed, options):
         transformers_training.train(case.task, base, files[0], output, **settings)
     else:
         taskzoo.train(
-            case.task, files[0], output, base=base, holdout=0, precision="fp32", threads=options.threads, **settings
+            case.task,
+            files[0],
+            output,
+            base=base,
+            epochs=1,
+            holdout=0,
+            precision="fp32",
+            threads=options.threads,
+            **settings,
         )
     scores = taskzoo.evaluate(output, files[1], task=case.task, threads=options.threads) if options.scored else None
-    return times[-1] - times[0], scores
+    return (times[-1] - times[0]) / (len(times) - 1) * len(times), scores
 
 
 def race(name, options):

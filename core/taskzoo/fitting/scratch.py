@@ -13,7 +13,7 @@ from taskzoo.errors import ModelError
 from taskzoo.fitting.scratch_options import ScratchOptions
 from taskzoo.fitting.tokenizer import VOCAB_SIZE, learn, write_tokenizer
 from taskzoo.pretrained import TRAINED_LENGTH, loading, position_limit, tokenizer_json
-from taskzoo.source import Source
+from taskzoo.source import Source, hub_id_of
 
 log = logging.getLogger("taskzoo")
 
@@ -23,7 +23,8 @@ def tokenizer_for(options: ScratchOptions, texts: Iterable[str], needs: Sequence
     with tempfile.TemporaryDirectory() as folder:
         if options.tokenizer is None:
             write_tokenizer(learn(texts, options.vocab_size or VOCAB_SIZE), Path(folder))
-        name = str(Path(options.tokenizer or folder).expanduser())
+        name = options.tokenizer or folder
+        name = str(path) if (path := Path(name).expanduser()).exists() else hub_id_of(name)
         with loading(Source(f"the tokenizer {name}", Path(name))):
             found = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     if missing := [role for role in needs if getattr(found, role) is None]:

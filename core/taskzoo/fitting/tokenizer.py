@@ -17,6 +17,7 @@ from taskzoo.fitting.holdout import Census
 from taskzoo.fitting.store import chunks
 from taskzoo.fitting.unfinished import check_data, check_destination
 from taskzoo.publish import publish, staging
+from taskzoo.source import hub_id_of
 
 log = logging.getLogger("taskzoo")
 
@@ -162,7 +163,9 @@ def _open(name: str) -> Tokenizer:
     path = Path(name).expanduser()
     try:
         file = path / "tokenizer.json" if path.is_dir() else path
-        tokenizer = Tokenizer.from_file(str(file) if path.exists() else hf_hub_download(name, "tokenizer.json"))
+        tokenizer = Tokenizer.from_file(
+            str(file) if path.exists() else hf_hub_download(hub_id_of(name), "tokenizer.json")
+        )
     except Exception as error:  # tokenizers and the Hub's client share no base class
         cause = str(error).strip().partition("\n")[0]
         raise ModelError(
