@@ -55,15 +55,15 @@ def export(source, output, **options):
 
     def describe(*arguments):
         whole = _describe(*arguments)
-        return replace(whole, samples=_few(whole.samples), calibration=_few(whole.calibration))
+        return replace(whole, samples=_few(whole.samples, 14), calibration=_few(whole.calibration, 40))
 
     with patch.object(builder, "trace", trace), patch.object(exporting, "_describe", describe):
         return taskzoo.export(source, output, **{"threads": 1, "device": "cpu", **options})
 
 
-def _few(inputs):
+def _few(inputs, count):
     inputs = [each for each in inputs if len(repr(each)) < 600]
-    return inputs[:: max(1, len(inputs) // 14)]
+    return inputs[:: max(1, len(inputs) // count)]
 
 
 def mixed_rows(model, count=9, seed=0, positions=11):
@@ -75,8 +75,21 @@ def mixed_rows(model, count=9, seed=0, positions=11):
 
 
 def assert_close(actual, expected, precision="fp32"):
-    tolerance = {"fp32": 1e-4, "fp16": 0.01, "int8": 0.15}[precision]
+    tolerance = {"fp32": 1e-4, "fp16": 0.01}[precision]
     np.testing.assert_allclose(actual, expected, atol=tolerance * np.abs(expected).max(), equal_nan=False)
+
+
+def assert_runs_as_torch(model, precision, count=9):
+    rows = mixed_rows(model, count)
+    if precision == "int8":  # whose fixed scales are for text, not for random tokens
+        with taskzoo.counting():
+            rows = model.pipeline.encoder.texts(taskzoo.gate_texts()[1 : count + 1])
+        rows = rows.at(rows.starts + (model.task == "mlm"))
+    actual, expected = (each.pipeline.engine.run(rows) for each in (model, in_torch(model.task)))
+    if precision == "int8":
+        assert np.linalg.norm(actual - expected) < 0.1 * np.linalg.norm(expected)
+    else:
+        assert_close(actual, expected, precision)
 
 
 def assert_decodes_as_torch(decoder, precision="fp32", steps=40):

@@ -14,13 +14,12 @@ from target_models import (
     ENCODERS,
     GPU_TARGETS,
     MODELS,
-    assert_close,
     assert_decodes_as_torch,
+    assert_runs_as_torch,
     checkpoint,
     export,
     exported,
     in_torch,
-    mixed_rows,
 )
 from taskzoo.testing import tiny_checkpoint
 from taskzoo_serving.gpu.layout import Layout
@@ -53,14 +52,14 @@ def test_the_graph_gives_pytorchs_numbers_with_padding(task, target, precision):
     onnx.checker.check_model(bundle.path / "model.onnx", full_check=True)
     assert {node.domain for node in graph_of(bundle).node} == {""}
     model = taskzoo.load(bundle, threads=1)
-    rows = mixed_rows(model)
-    assert_close(model.pipeline.engine.run(rows), in_torch(task).pipeline.engine.run(rows), precision)
+    assert_runs_as_torch(model, precision)
 
 
 @pytest.mark.parametrize(
     ("target", "precision"), [("onnx-portable", "fp32"), ("tensorrt", "fp32"), ("onnx-cuda", "fp16")]
 )
-def test_the_cache_survives_any_order_of_use(target, precision):
+def test_the_cache_survives_any_order_of_use(monkeypatch, target, precision):
+    monkeypatch.setattr("taskzoo_serving.paged_decoder._FIRST_PAGES", 3)
     decoder = taskzoo.load(exported("generation", target, precision), threads=1).pipeline.engine
     pages = decoder._page_count
     assert_decodes_as_torch(decoder, precision)
@@ -106,7 +105,10 @@ def test_an_input_that_tensorrt_ignores_is_refused(rtx, tmp_path):
 
 
 @needs_rtx
-def test_a_timing_cache_is_reused_and_a_foreign_one_replaced(rtx):
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_the_timing_caches_calls_fit_the_bindings(rtx, monkeypatch):
+    """TensorRT-RTX has TensorRT's calls for it, though they do nothing there."""
+    monkeypatch.setattr(rtx, "rtx", False)
     folder = exported("qa", "tensorrt", "fp16").path
     _, timings = build(rtx, folder, Layout.read(folder), b"from another machine", on_gpu=False)
     assert build(rtx, folder, Layout.read(folder), bytes(timings), on_gpu=False)[0].nbytes

@@ -128,6 +128,7 @@ def model_card(manifest: Manifest) -> str:
     measures = "\n".join(
         f"| {each['name']} | {each['value']:.4g} | {each['limit']:.4g} |" for each in manifest.gate["measures"]
     )
+    lineage = "".join(f"\n{line}\n" for line in lineage_lines(manifest))
     return f"""# {manifest.source["name"]}, exported by taskzoo
 
 Task: {manifest.task}. Target: {manifest.target}. Precision: {manifest.precision}. Limit: {manifest.max_length} tokens.
@@ -141,7 +142,14 @@ Agreement with the source in {manifest.gate["reference"]}, on {manifest.gate["sa
 | Measure | Value | Limit |
 |---|---|---|
 {measures}
-{engine_note(manifest)}"""
+{lineage}{engine_note(manifest)}"""
+
+
+def lineage_lines(manifest: Manifest) -> list[str]:
+    """For the export of a shrunk checkpoint, the whole loss from the original."""
+    from taskzoo.lineage import whole_loss_lines  # which loads models, and so needs this module
+
+    return whole_loss_lines(manifest.gate["original"]) if "original" in manifest.gate else []
 
 
 def engine_note(manifest: Manifest) -> str:

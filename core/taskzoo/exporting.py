@@ -21,6 +21,7 @@ from taskzoo.errors import InputError, ModelError
 from taskzoo.evaluating import DataName
 from taskzoo.gate import Gate
 from taskzoo.host import Plugin
+from taskzoo.lineage import REPORT, whole_loss
 from taskzoo.model import ModelName, check_device, find
 from taskzoo.probes import GPU_ROUNDING, record_probes
 from taskzoo.publish import publish, staging
@@ -73,7 +74,7 @@ def export(
     if graph_of(source):
         raise ModelError(f"{source.name} is already exported: it has ONNX files and no weights. Export its source.")
     with staging(destination) as scratch:
-        calibration, samples, labelled = _own_samples(found.plugin, data)
+        calibration, own, labelled = _own_samples(found.plugin, data)
         make_target = found.host.load("target", target)
         for_gpu = getattr(make_target, "device", "cpu") == "cuda"
         if max_batch and not for_gpu:
@@ -82,7 +83,7 @@ def export(
         described = _describe(found.plugin, source, max_length, getattr(make_target, "usual_length", None))
         search = Search(found, described, thread_count(threads), scratch)
         source_model = search.model(search.engine("torch", None))
-        samples = [*described.samples, *samples]
+        samples = [*described.samples, *own]
         calibration = [each for each in (*described.calibration, *calibration) if each not in samples]
         log.info("Tracing")
         writer: Target = make_target(
@@ -111,6 +112,10 @@ def export(
         probes = record_probes(
             source_model.pipeline, described.samples, gate.expected, best.verdict.observations, least
         )
+        report = _report(described, gate, trials, best) | ({"engine_checked_on": checked_on} if for_gpu else {})
+        if (source.folder / REPORT).is_file():
+            published = search.model(search.engine(writer.engine, best.folder))
+            report["original"] = whole_loss(source, published, own, described.samples, labelled, thread_count(threads))
 
         manifest = Manifest(
             format_version=bundles.FORMAT_VERSION,
@@ -128,7 +133,7 @@ def export(
             max_length=described.max_length,
             settings=json.loads(json.dumps(described.settings)),
             libraries=versions(_LIBRARIES),
-            gate=_report(described, gate, trials, best) | ({"engine_checked_on": checked_on} if for_gpu else {}),
+            gate=report,
             files={},
         )
         (best.folder / bundles.TOKENIZER).write_text(described.tokenizer_json, "utf-8")

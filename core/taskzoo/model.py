@@ -163,7 +163,7 @@ def load(
     threads: int | None = None,
     max_length: int | None = None,
 ) -> Model:
-    """Load a bundle, a checkpoint, a zoo name, a hub id, or the default of `task`. Only a bundle runs without PyTorch."""
+    """Load a bundle, a checkpoint, a zoo name, a hub id, or the default of `task`. A checkpoint needs PyTorch."""
     return find(model, task).load(device, threads, max_length)
 
 

@@ -19,6 +19,8 @@ _BOUNDED = ("LayerNormalization", "RMSNormalization", "Attention")
 fixed scale slips on text unlike the calibration's."""
 _HEADROOM = 1.1
 """A fixed scale covers this much more than calibration saw."""
+_SYMMETRIC_HEADROOM = 1.5
+"""More, where unbounded inputs must have a fixed scale too."""
 _PASS_COST = 16
 """One pass over one float, in int8 multiply-adds (measured on AVX2)."""
 _FLOAT_COST = 1.5
@@ -161,7 +163,7 @@ class _NoiseModel:
         if fixed:
             least, most = min(float(low.min()), 0.0), max(float(high.max()), 0.0)
             if self._symmetric:
-                step = max(max(most, -least) * _HEADROOM / 127, 1e-12)
+                step = max(max(most, -least) * _SYMMETRIC_HEADROOM / 127, 1e-12)
                 return step, 0, step**2
             step = max((most - least) * _HEADROOM / 255, 1e-12)
             return step, round(-least * _HEADROOM / step), step**2

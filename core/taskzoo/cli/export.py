@@ -7,7 +7,7 @@ import click
 from taskzoo.cli import common
 
 
-def _parse_share(ctx: click.Context, param: click.Parameter, value: str) -> float:
+def parse_share(ctx: click.Context, param: click.Parameter, value: str) -> float:
     try:
         share = float(value.removesuffix("%")) / (100 if value.endswith("%") else 1)
     except ValueError:
@@ -24,7 +24,7 @@ def _parse_share(ctx: click.Context, param: click.Parameter, value: str) -> floa
 @click.option("--target", default="onnx", show_default=True, help="onnx, onnx-portable, onnx-cuda or tensorrt.")
 @click.option("--precision", type=click.Choice(["auto", "fp32", "fp16", "int8"]), default="auto", show_default=True)
 @common.data_flag("Your own text for the gate; with labels, its score is gated too.", required=False)
-@click.option("--max-drop", default="1%", callback=_parse_share, show_default=True, help="Of the main metric.")
+@click.option("--max-drop", default="1%", callback=parse_share, show_default=True, help="Of the main metric.")
 @click.option("--max-batch", type=click.IntRange(1), help="For a GPU target: the most inputs in one run.")
 @click.option(
     "--device",
@@ -42,7 +42,7 @@ def export(
 ) -> None:
     """Export a model to a bundle, if it still gives the same answers."""
     from taskzoo import exporting
-    from taskzoo.bundle import engine_note
+    from taskzoo.bundle import engine_note, lineage_lines
     from taskzoo.data import Data
 
     bundle = exporting.export(model, output, data=Data.of(data, columns) if data else None, **settings)
@@ -70,6 +70,8 @@ def export(
     ]
     against = f"Against {manifest.gate['reference']}, on {manifest.gate['samples']} inputs"
     common.show_table(("Candidate", "Inputs/s", "MB", against, "Result"), rows)
+    for line in lineage_lines(manifest):
+        click.echo(line)
     click.echo(
         f"Wrote {bundle.path} ({manifest.task}, {manifest.precision}).{engine_note(manifest).rstrip()}", err=True
     )

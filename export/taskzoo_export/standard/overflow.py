@@ -34,8 +34,9 @@ def peaks(model: ir.Model, axis: Axis, rehearse: Callable[[Engine], object]) -> 
             watched[scores_name(node)] = build("Div", node.outputs[3], np.float32(node.attributes.get_float("scale")))
         for name, value in watched.items():
             tops[name] = build("Reshape", build("ReduceMax", build("Abs", value)), np.array([1]))
-    graph.outputs.append(Builder(graph)("Concat", *tops.values(), axis=0))
-    graph.outputs[-1].name, graph.outputs[-1].type = "peaks", ir.TensorType(FLOAT)
+    joined = Builder(graph)("Concat", *tops.values(), axis=0)
+    joined.name, joined.type, joined.shape = "peaks", ir.TensorType(FLOAT), ir.Shape([len(tops)])
+    graph.outputs.append(joined)
     finish(model)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         save(model, Path(folder))

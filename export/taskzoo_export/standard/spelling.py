@@ -59,7 +59,7 @@ def spell_out(graph: ir.Graph, wanted: Callable[[ir.Node], bool]) -> None:
 def finish(model: ir.Model, names: dict[str, str] | None = None) -> None:
     """Drop what is not read, and name the inputs' axes; `names` renames those of `past.py`'s kind.
 
-    The trace's shapes of inner values go too, since a runtime would trust them after they had stopped being true.
+    The names of inner values' axes go too, since a runtime would trust them after they had stopped being true.
     """
     tidy(model)
     graph = model.graph
@@ -72,7 +72,7 @@ def finish(model: ir.Model, names: dict[str, str] | None = None) -> None:
             second = "total" if causal and value.name == "attention_mask" else "tokens"
             value.shape = ir.Shape(["positions"] if value.name == "positions" else ["items", second])
     for value in (each for node in graph for each in node.outputs if not each.is_graph_output()):
-        value.shape = None
+        value.shape = value.shape and ir.Shape([each if isinstance(each, int) else None for each in value.shape])
     for value in (*graph.inputs, *graph.outputs):
         assert value.shape is not None
         value.shape = ir.Shape([x if isinstance(x, int) else (names or {}).get(str(x), x) for x in value.shape])

@@ -30,7 +30,7 @@ _MOST_ELEMENTS = 2**31 - 1
 
 
 def round_up(size: int, least: int) -> int:
-    """The next of 1, 2, 4, 8, 16, 24, 32, 48, 64, 96, ... Few shapes mean few CUDA graphs, for a third more work at most."""
+    """The next of 1, 2, 4, 8, 16, 24, 32, 48, 64, 96, ... Few shapes mean few CUDA graphs."""
     power = 1 << (max(size, least) - 1).bit_length()
     return power * 3 // 4 if power > 16 and max(size, least) <= power * 3 // 4 else power
 

@@ -73,7 +73,8 @@ class TensorRtBackend:
             remedy = "It does not support data-centre cards: install the 'tensorrt' extra." * self._library.rtx
             raise self._library.failure(f"run on {self._device.name}", remedy or "Free some of its memory.")
         cache.write(name, memoryview(built))
-        cache.write(_TIMINGS, memoryview(timings))
+        if timings is not None:
+            cache.write(_TIMINGS, memoryview(timings))
         return engine
 
     def _context(self, profile: int) -> Any:

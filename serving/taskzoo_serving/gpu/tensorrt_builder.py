@@ -62,7 +62,10 @@ def _library(name: str) -> Library:
 
 
 def build(library: Library, folder: Path, layout: Layout, timings: bytes = b"", on_gpu: bool = True) -> tuple[Any, Any]:
-    """The engine and the timing cache, as buffers. Only TensorRT-RTX builds without a GPU, and then for any card."""
+    """The engine and the timing cache, as buffers.
+
+    TensorRT-RTX times nothing, so it gives no such cache. It can also build without a GPU, and then for any card.
+    """
     trt = library.api
     builder = trt.Builder(library.logger)
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
@@ -83,15 +86,20 @@ def build(library: Library, folder: Path, layout: Layout, timings: bytes = b"", 
         for name, tensor in layout.inputs.items():
             profile.set_shape(name, *map(tensor.sized, ranges))
         config.add_optimization_profile(profile)
-    known = config.create_timing_cache(timings)
-    if known is None or not config.set_timing_cache(known, False):
-        log.info("The timing cache is not for this machine (%s), so a new one is begun.", library.cause())
-        known = config.create_timing_cache(b"")
-        config.set_timing_cache(known, False)
+    known = None if library.rtx else _attach_timings(library, config, timings)
     engine = builder.build_serialized_network(network, config)
     if engine is None:
         raise library.failure("build the engine", "If memory ran out, export with a lower --max-batch or --max-length.")
-    return engine, known.serialize()
+    return engine, None if known is None else known.serialize()
+
+
+def _attach_timings(library: Library, config: Any, timings: bytes) -> Any:
+    known = config.create_timing_cache(timings)
+    attached = known is not None and config.set_timing_cache(known, False)
+    if timings and not attached:
+        log.info("The timing cache is not for this machine (%s), so a new one is begun.", library.cause())
+        return _attach_timings(library, config, b"")
+    return known
 
 
 def _check_inputs(library: Library, network: Any, layout: Layout) -> None:
