@@ -20,7 +20,7 @@ from taskzoo import (
     needs_extra,
 )
 from taskzoo_generation.data import CHATS, PROMPTS, read_samples
-from taskzoo_generation.evaluate import score
+from taskzoo_generation.evaluate import GenerationEvaluateOptions, score
 from taskzoo_generation.predict import GenerationPipeline, likelihood, stream
 from taskzoo_generation.sampling import GenerationOptions
 from taskzoo_generation.train_options import GenerationTrainOptions
@@ -42,6 +42,7 @@ def task() -> Task:
         recognise=_recognise,
         samples=read_samples,
         wire=GenerationWire,
+        evaluate_options=GenerationEvaluateOptions,
         hub_tags=("text-generation",),
         default_base="HuggingFaceTB/SmolLM2-135M-Instruct",
         inputs=(CHATS, PROMPTS, TEXT),
