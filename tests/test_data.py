@@ -77,6 +77,7 @@ def test_every_spelling_gives_the_same_records(name, content):
         ("x.csv", "made,today\na,b\nx,y\n", "title or data"),
         ("x.csv", "Report,,\nx,y,1\nz,y,2\n", "looks like a title"),
         ("x.csv", "a,b\nx,y\na,b\n", "line 3 repeats the header"),
+        ("x.csv", "\ufeffa,b\nx,y\n" * 2, "line 3 repeats the header"),
         ("x.csv", "text,text\nx,y\n", "two columns"),
         ("x.csv", "text,label\nx, \n", "not a label"),
         ("x.csv", "text,label\n", "no records"),

@@ -58,6 +58,7 @@ def score(model, data, **options):
     [
         ("Sentence1,Sentence2,Score\na,b,2", Kind.SCORED, "ab", 2),
         ("sentence1,sentence2,label,idx\na,b,3.8,0", Kind.SCORED, "ab", 3.8),
+        ("text,text_pair,label\na,b,similar", Kind.NLI, "ab", 1),
         ("query,passage,score\na,b,0", Kind.SCORED, "ab", 0),
         ("question1,question2,is_duplicate\na,b,1", Kind.SCORED, "ab", 1),
         (f"{ONE},{TWO},5\n{TWO},{ONE},0", Kind.SCORED, (ONE, TWO), 5),
@@ -85,7 +86,8 @@ def test_shapes(content, kind, texts, target):
         ("sentence1,sentence2,verdict\na,b,contradiction", "found the columns.*verdict"),
         ("premise,hypothesis\na,b", "found the columns"),
         ("premise,hypothesis,label\na,b,entailment\na,b,maybe", "line 3: the label 'maybe'"),
-        (f"neutral,{ONE},{TWO}\nneutral,{TWO},{ONE}", "column 1 may hold labels"),
+        (f"neutral,{ONE},{TWO}\nneutral,{TWO},{ONE}", "column '1' may hold labels"),
+        ("query,passage,clicked\na,b,1\na,c,0\nd,e,1", "column 'clicked' may hold labels"),
     ],
 )
 def test_doubt_is_refused(content, message):

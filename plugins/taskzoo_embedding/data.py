@@ -47,8 +47,8 @@ _OTHER = ("text2", "sentence_b", "text_b", "question2", "s2")
 _QUERY = ("query", "question")
 _ANSWER = ("answer", "passage", "document", "context", "pos")
 PAIR = (
-    Column("sentence1", (*_ONE, "premise", "anchor", *_QUERY)),
-    Column("sentence2", (*_OTHER, "hypothesis", "positive", *_ANSWER, "sentence")),
+    Column("sentence1", (*_ONE, "premise", "anchor", *_QUERY, "text")),
+    Column("sentence2", (*_OTHER, "hypothesis", "positive", *_ANSWER, "sentence", "text_pair")),
 )
 _SCORES = ("similarity", "similarity_score", "relatedness", "relatedness_score", "relevance", "rating", "is_duplicate")
 _LABELS = ("gold_label", "entailment_label", "entailment_judgment", "labels")
@@ -118,7 +118,7 @@ def _file_examples(part: Data) -> Iterator[Example]:
     for number, record in enumerate(part.records(*_SHAPES)):
         if number == 0:
             _refuse_class_numbers(part, record)
-            _refuse_labels_as_texts(part, record)
+            _refuse_unread_labels(part, record)
         kind = _KINDS.get(record.shape) or Kind(record.shape)
         target = record.values.get("score", record.values.get("label"))
         texts = tuple(value for name, value in record.values.items() if name not in ("score", "label"))
@@ -137,18 +137,21 @@ def _file_examples(part: Data) -> Iterator[Example]:
         warn_once(f"Leaving out the pairs of {part.sources[0]} that are marked as having no label ({unlabelled:,})")
 
 
-def _refuse_labels_as_texts(part: Data, first: Record) -> None:
-    """Without a header, a label in the first column would pass for an anchor, and every pair for a positive one."""
-    if first.by_position and "anchor" in first.values:
-        sample = list(islice(whole(part).records(*_SHAPES), SAMPLE_ROWS))
-        for number, name in enumerate(first.values, 1):
-            cells = [record.values[name] for record in sample]
-            few_words = 2 * len(set(cells)) <= len(cells) and all(len(cell.split()) == 1 for cell in cells)
-            if few_words or all(closeness(cell) is not None for cell in cells):
-                raise DataError(
-                    f"{part.sources[0]} has no header, and its column {number} may hold labels or texts: "
-                    f"{show(sorted(set(cells)))}. Add a header that names the columns."
-                )
+def _refuse_unread_labels(part: Data, first: Record) -> None:
+    """Every pair would be taken for a positive one if its label passed for a text, or lay in an unknown column."""
+    if "anchor" not in first.values or part.columns:
+        return
+    sample = list(islice(whole(part).records(*_SHAPES), SAMPLE_ROWS))
+    for name in first.stored:
+        cells = {str(record.stored.get(name)) for record in sample}
+        worded = all(closeness(cell) is not None for cell in cells)
+        numbered = 1 < len(cells) < len(sample) and cells <= {"0", "1", "2", "0.0", "1.0", "2.0"}
+        recurs = first.by_position and 2 * len(cells) <= len(sample) and all(len(x.split()) == 1 for x in cells)
+        if worded or numbered or recurs:
+            raise DataError(
+                f"{part.sources[0]}: the column {show(name)} may hold labels of the pairs: {show(sorted(cells))}. "
+                "If so, head it `label`. If every pair is positive, say so with `--columns anchor=...,positive=...`."
+            )
 
 
 def _refuse_class_numbers(part: Data, first: Record) -> None:

@@ -62,7 +62,7 @@ def silver_rows(
     """New pairs with the teacher's scores. A gold pair, in either order, keeps its own."""
     label = _labeller(teacher, rng.sample(gold, min(len(gold), _CALIBRATION_PAIRS)))
     records = list(given.records(Shape("pairs", PAIR), SCORED_PAIRS, TEXT)) if given else []
-    pairs = [(x.values["sentence1"], x.values["sentence2"]) for x in records if x.shape != TEXT.name]
+    pairs: list[Pair] = [(x.values["sentence1"], x.values["sentence2"]) for x in records if x.shape != TEXT.name]
     texts = [x.values["text"] for x in records if x.shape == TEXT.name]
     if texts or not given:
         most = most or len(pairs) + SILVER_FOR_GOLD * len(gold)

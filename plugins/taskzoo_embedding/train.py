@@ -145,7 +145,7 @@ def _fit(request: TrainRequest, model: Any, loss: Any, name: str, rows: Iterable
     if not (validation := _validation_rows(request, name)) and request.options.holdout:
         rows = _setting_aside(rows, validation)
     encoder = TextEncoder(tokenizer_json(model.tokenizer), model.max_seq_length)
-    with TemporaryDirectory(dir=request.run and request.run.folder, ignore_cleanup_errors=True) as scratch:
+    with TemporaryDirectory(dir=request.run.folder if request.run else None, ignore_cleanup_errors=True) as scratch:
         with counting() as usage:
             training = stored(rows, Path(scratch, "training.arrow"), encoder)
             validating = stored(validation, Path(scratch, "validation.arrow"), encoder)
@@ -159,6 +159,8 @@ def _fit(request: TrainRequest, model: Any, loss: Any, name: str, rows: Iterable
         arguments = SentenceTransformerTrainingArguments(**training_arguments(request), batch_sampler=sampler)
         trainer = _Trainer(model, arguments, training, validating, loss, data_collator=collator)
         if arguments.world_size > 1:
+            if len(training) < arguments.world_size * arguments.train_batch_size:  # It drops a batch that is not full.
+                raise DataError(f"{len(training)} rows do not fill a batch in each process. Lower --batch-size.")
             _share_gradients(set(loss.parameters()) - set(model.parameters()))
         return fit(request, trainer, save)
 

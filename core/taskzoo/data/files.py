@@ -89,7 +89,8 @@ def read_lines(source: str) -> Iterator[str]:
             # UTF-16 without a byte-order mark is valid UTF-8, in which every other byte is NUL.
             if (not line.isascii() and _BAD_BYTE.search(line)) or (number == 1 and 3 * line.count("\0") >= len(line)):
                 raise DataError(f"{name_of(source)} is not UTF-8 text, as line {number} shows. {_SAVE_AS_UTF8}")
-            yield line
+            # Where files were joined, each one's byte-order mark clings to the start of its first line.
+            yield line[1:] if line[0] == "\ufeff" and line[1:2].strip() else line
 
 
 def placed_lines(source: str) -> Iterator[tuple[str, str]]:
