@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import nullcontext
-from pathlib import Path
+from functools import partial
 
 from taskzoo import Candidate, TargetRequest, needs_extra
 
@@ -11,7 +11,8 @@ with needs_extra("export", "Exporting"):
     import onnx_ir as ir
 
     from taskzoo_export.cache import add_cache
-    from taskzoo_export.calibrate import measure
+    from taskzoo_export.calibrate import measure_products
+    from taskzoo_export.graph import save
     from taskzoo_export.lower import lower
     from taskzoo_export.passes import simplify
     from taskzoo_export.plan import choices, ladder
@@ -45,10 +46,8 @@ class OnnxTarget:
     def _int8_candidates(self) -> Iterator[Candidate]:
         log.info("Calibrating")
         products = self._products
-        modules = [name for product in products for name in product.modules]
         with weighing_by_kl(self._request.network.head) if self._causal else nullcontext():
-            statistics = measure(self._request.network, modules, self._request.calibrate)
-        found = [[statistics[name] for name in product.modules if name in statistics] for product in products]
+            found = measure_products(self._request, products)
         options = [choices(product, each) for product, each in zip(products, found, strict=True)]
         if self._causal:
             options = priced(self._template, products, options)
@@ -66,8 +65,4 @@ class OnnxTarget:
 
 
 def _candidate(precision: str, detail: str, model: ir.Model) -> Candidate:
-    def write(folder: Path) -> None:
-        # Weights always go to a file of their own: protobuf stops at 2 GB, and the runtime can map the file.
-        ir.save(model, folder / "model.onnx", external_data="model.onnx.data")
-
-    return Candidate(precision, detail, write)
+    return Candidate(precision, detail, partial(save, model))

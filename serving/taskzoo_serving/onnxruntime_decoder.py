@@ -10,7 +10,7 @@ import numpy as np
 from taskzoo import Decoder, EngineRequest, Feed, Floats, HostLogits, Logits
 from taskzoo_serving.huge_pages import huge_pages
 from taskzoo_serving.kv_cache import KvCache
-from taskzoo_serving.onnxruntime_engine import StoredGraph
+from taskzoo_serving.onnxruntime_engine import StoredGraph, check
 
 _PAST, _PRESENT = "past.", "present."
 _MAX_CALLS = 64
@@ -28,6 +28,8 @@ class OnnxRuntimeDecoder(Decoder):
     One run has all the threads, which meet at every product and idle between them. With enough work, each thread
     makes its own runs instead.
     """
+
+    check = staticmethod(check)
 
     def __init__(self, request: EngineRequest) -> None:
         super().__init__()
