@@ -69,6 +69,9 @@ def test_a_chain_inherits_its_top_level_and_is_overridden(tmp_path):
     ]
     assert tuned.following({"adapt": tmp_path}).base == str(tmp_path)
     assert planned(tmp_path, recipe.to_toml(stages)) == stages
+    for key in ("data", "base"):
+        with pytest.raises(InputError, match=f"Every stage has its own {key}"):
+            planned(tmp_path, recipe.to_toml(stages), **{key: "unused"})
     assert not planned(tmp_path, CHAIN, data=("other.conll",))[1].data.columns
 
 

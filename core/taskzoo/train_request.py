@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from taskzoo.data import Data
 from taskzoo.options import option
@@ -36,6 +37,9 @@ class TrainOptions:
     patience: int | None = option(None, "Stop after this many scores without a better one.", minimum=1)
     keep: Literal["best", "last"] = option("best", "Which of the scored checkpoints is written.")
     tensorboard: bool = option(False, "Also write TensorBoard events, into the checkpoint's runs/ folder.")
+
+    quick_scoring: ClassVar[Mapping[str, Any]] = {}
+    """Options of `evaluate` that skip costly metrics. Only the first and last score of `--eval-data` are full."""
 
 
 @dataclass(frozen=True)

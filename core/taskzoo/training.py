@@ -65,7 +65,9 @@ def train(
     may then be None. `settings` maps "STAGE.KEY" to a value for one stage of a chain. `options` are the task's, or any
     other key of a recipe, such as `columns`.
     """
-    given = {"base": base and os.fspath(base), "max_length": max_length}
+    if isinstance(base, os.PathLike):  # which, unlike text, is never a hub id
+        base = str(Path(base).expanduser().absolute())
+    given: dict[str, Any] = {"base": base, "max_length": max_length}
     given = {key: value for key, value in given.items() if value is not None} | options
     for key, columns, value in (("data", "columns", data), ("eval_data", "eval_columns", eval_data)):
         if value is not None:
@@ -98,19 +100,20 @@ def run_stage(
         stage, data, eval_data, eval_examples = _divide(plugin, stage)
         linked = stage.following(earlier or {})
         source = None if stage.from_nothing else find_source(linked.base or plugin.task.default_base)
-        _set_up(device, threads)
+        where = {"device": device, "threads": _set_up(device, threads), "max_length": stage.max_length}
+        quick = stage.options.quick_scoring
+        full = {} if stage.eval_data else quick
 
-        def score(model: ModelName, *, strict: bool = False) -> Scores | None:
+        def score(model: ModelName, options: Mapping[str, Any] = quick, *, is_base: bool = False) -> Scores | None:
+            """Once training has begun, a failure to score must not cost its result."""
             assert eval_data is not None
             try:
-                with counting():  # the hook has told of texts that are cut
-                    return evaluate(
-                        model, eval_data, task=stage.task, device=device, threads=threads, max_length=stage.max_length
-                    )
+                with counting():  # the hook tells of texts that are cut
+                    return evaluate(model, eval_data, task=stage.task, **{**where, **options})
             except (DataError, ModelError) as error:  # it lacks the data's labels, say
-                if strict and isinstance(error, DataError):
+                if is_base and stage.eval_data and isinstance(error, DataError):
                     raise
-                log.warning("The model cannot be scored: %s", error)
+                log.warning("The %s cannot be scored: %s", "base" if is_base else "model", error)
                 return None
 
         with unfinished(destination, _identity(stage), resume=resume, overwrite=overwrite) as folder:
@@ -120,7 +123,7 @@ def run_stage(
             if eval_data and plugin.task.recognise(base) > Fit.NO:
                 log.info("Scoring %s", base.name)
                 name = base.folder if stage.from_nothing else linked.base or plugin.task.default_base
-                before = processes.on_first(lambda: score(name, strict=stage.eval_data is not None))
+                before = processes.on_first(lambda: score(name, full, is_base=True))
             # Every process runs the hook, and only what the first one writes is kept.
             result = Path(tempfile.mkdtemp(dir=run.folder)) if processes.rank() else folder / RESULT
             request = TrainRequest(base, data, result, linked.options, device, stage.max_length, eval_data, run)
@@ -128,10 +131,10 @@ def run_stage(
             processes.any_of(False)
 
             def conclude() -> Checkpoint:
-                if run.kept and run.kept.scores and run.kept.digest == folder_digest(result):
+                if quick == full and run.kept and run.kept.scores and run.kept.digest == folder_digest(result):
                     after: Scores | None = run.kept.scores
                 else:
-                    after = score(result) if eval_data else None
+                    after = score(result, full) if eval_data else None
                 if (run.folder / "runs").is_dir():
                     (run.folder / "runs").rename(result / "runs")
                 checkpoint = Checkpoint(result, loss, before, after)
@@ -233,14 +236,17 @@ def _identity(stage: Stage) -> dict[str, Any]:
     return values | contents | {"number of processes": processes.count()}
 
 
-def _set_up(device: str, threads: int | None) -> None:
+def _set_up(device: str, threads: int | None) -> int:
+    """Returns the threads of this process. By default, those on one machine share its cores."""
     with needs_extra("train", "Training"):
         import accelerate  # noqa: F401
     from taskzoo.pretrained import set_up_torch
 
     processes.join(device)
     sharing = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    set_up_torch(device, max(thread_count() // sharing, 1) if threads is None else thread_count(threads))
+    own = max(thread_count() // sharing, 1) if threads is None else thread_count(threads)
+    set_up_torch(device, own)
+    return own
 
 
 def _untrained(stage: Stage, data: Data, folder: Path) -> Source:

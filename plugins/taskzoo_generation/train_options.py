@@ -1,7 +1,9 @@
 """The options of `train generation`."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, ClassVar
 
 from taskzoo import Data, InputError, option
 from taskzoo.fitting.scratch_options import ScratchOptions
@@ -17,6 +19,8 @@ class GenerationTrainOptions(ScratchOptions):
     )
     lora_rank: int = option(0, "Train LoRA adapters of this rank, and merge them. 0 trains every weight.", minimum=0)
     pack: bool = option(False, "Fill each row with several plain texts, up to the length limit.")
+
+    quick_scoring: ClassVar[Mapping[str, Any]] = {"generate": False}
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -23,7 +23,7 @@ log = logging.getLogger("taskzoo")
 def train_reader(request: TrainRequest) -> float:
     examples = read_examples(request.data)
     base = open_base(request, AUTO_CLASS, usual_length=USUAL_LENGTH, num_labels=2)
-    validation = []
+    validation: list[Mapping[str, Any]] = []
     if request.eval_data:
         with counting():
             validation, _ = _rows(base, base.encoder(), validation_sample(read_examples(request.eval_data)))

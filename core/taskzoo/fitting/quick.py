@@ -43,7 +43,7 @@ def can_unpad(backbone: Any) -> bool:
     """Whether a backbone gives the same numbers for rows laid end to end. It is tried, not looked up."""
     config = backbone.config
     sliding = getattr(config, "sliding_window", None) or "sliding_attention" in (
-        getattr(config, "layer_types", 0) or ()
+        getattr(config, "layer_types", None) or ()
     )
     if backbone.device.type != "cpu" or sliding or getattr(config, "add_cross_attention", False):
         return False

@@ -14,6 +14,7 @@ from taskzoo.data import Data
 from taskzoo.data.arrow import HUB_PREFIX
 from taskzoo.data.files import reading, split_sheet
 from taskzoo.errors import InputError
+from taskzoo.fitting.unfinished import MODEL_FILES
 from taskzoo.host import Host
 from taskzoo.options import Option
 
@@ -31,7 +32,7 @@ _KEYS = {
     )
 }
 _COLUMNS = {"data": "columns", "eval_data": "eval_columns"}
-_OWN = {*_KEYS, *_COLUMNS.values(), "name", "description"}
+_OWN = {*_KEYS, *_COLUMNS.values()}
 """Any other key is an option."""
 
 
@@ -64,7 +65,12 @@ class Stage:
         for key, data in (("data", self.data), ("eval_data", self.eval_data)):
             values[key] = [_absolute(source, Path.cwd()) for source in data.sources] if data else []
             values[_COLUMNS[key]] = dict(data.columns) if data and data.columns else None
-        values |= {"max_length": self.max_length, **asdict(self.options)}
+        values["max_length"] = self.max_length
+        kind: type = type(self.options)
+        described = task_options.describe(kind)
+        for key, value in asdict(self.options).items():
+            is_path = not described[key].choices and _names_a_file_or_model(value)
+            values[key] = _absolute(value, Path.cwd()) if is_path else value
         return {key: value for key, value in values.items() if value is not None}
 
 
@@ -95,7 +101,7 @@ def read(task: str, recipe: str | os.PathLike[str]) -> dict[str, Any]:
 
 def plan(task: str, recipe: Mapping[str, Any], given: Mapping[str, Any], settings: Mapping[str, Any]) -> list[Stage]:
     """The stages of a recipe. `given` overrides its top level and every stage's options; `settings`, STAGE.KEY."""
-    top = {key: x for key, x in {"task": task, **recipe, **given}.items() if key not in ("stage", "name")}
+    top = {"task": task, **{key: x for key, x in recipe.items() if key not in ("stage", "description")}, **given}
     for key, columns in _COLUMNS.items():
         if key in given and columns not in given:  # a recipe's columns are those of its own data
             top.pop(columns, None)
@@ -113,13 +119,18 @@ def plan(task: str, recipe: Mapping[str, Any], given: Mapping[str, Any], setting
     tasks = [host.plugin(_KEYS["task"].check(each.get("task", top["task"]))) for each in tables]
     if tasks[-1].name != task:
         raise InputError(f"This recipe trains the task '{tasks[-1].name}'. Run it with `train {tasks[-1].name}`.")
-    described = [task_options.describe(each.task.train_options) for each in tasks]
+    kinds: list[type] = [each.task.train_options for each in tasks]
+    described = list(map(task_options.describe, kinds))
     if unknown := sorted(top.keys() - _OWN - {name for each in described for name in each}):
         raise InputError(f"Unknown option '{unknown[0]}'. This task takes: {', '.join(described[-1])}.")
+    for key in given.keys() & _KEYS.keys():
+        heirs = tables[:1] if key == "base" else tables
+        if all(key in each for each in heirs) and not any(each.get(key) == _FIRST_BASE for each in tables):
+            raise InputError(f"Every stage has its own {key}. Change one with --set {names[-1]}.{key}=VALUE.")
     stages: list[Stage] = []
-    for table, plugin, options in zip(tables, tasks, described, strict=True):
-        name = table["name"]
-        own = table | {key: x for key, x in given.items() if key in options}
+    for name, table, plugin, options in zip(names, tables, tasks, described, strict=True):
+        own = {key: x for key, x in table.items() if key not in ("name", "description")}
+        own |= {key: x for key, x in given.items() if key in options}
         for setting, value in settings.items():
             if setting.rpartition(".")[0] == name:
                 key = setting.rpartition(".")[2].replace("-", "_")
@@ -129,7 +140,7 @@ def plan(task: str, recipe: Mapping[str, Any], given: Mapping[str, Any], setting
             if key in own:
                 inherited.pop(columns, None)
         try:
-            stage = _stage(inherited | own | {"task": plugin.name}, plugin.task.train_options, len(tables) > 1)
+            stage = _stage(name, inherited | own | {"task": plugin.name}, plugin.task.train_options, len(tables) > 1)
             base = own.get("base", REFERENCE + stages[-1].name if stages else _FIRST_BASE)
             base = top.get("base") if base == _FIRST_BASE else base
             if stage.from_nothing and base and (not stages or "base" in own):
@@ -153,17 +164,17 @@ def to_toml(stages: Sequence[Stage]) -> str:
     return "\n".join("[[stage]]\n" + lines({"name": each.name, **each.settings()}) for each in stages)
 
 
-def _stage(values: Mapping[str, Any], options: type, chained: bool) -> Stage:
+def _stage(name: str, values: Mapping[str, Any], options: type, chained: bool) -> Stage:
     checked = {key: option.check(values.get(key, option.default)) for key, option in _KEYS.items()}
     if not checked["data"]:
-        flag = f"--set {values['name']}.data=FILE" if chained else "--data FILE"
+        flag = f"--set {name}.data=FILE" if chained else "--data FILE"
         raise InputError(f"No data was given. Name it with {flag}.")
-    for key, name in _COLUMNS.items():
-        if not isinstance(columns := values.get(name, {}), Mapping):
-            raise InputError(f'{name} must be a table, such as {{ text = "review" }}, not {columns!r}.')
+    for key, columns_key in _COLUMNS.items():
+        if not isinstance(columns := values.get(columns_key, {}), Mapping):
+            raise InputError(f'{columns_key} must be a table, such as {{ text = "review" }}, not {columns!r}.')
         checked[key] = Data.of(checked[key], {k: str(x) for k, x in columns.items()}) if checked[key] else None
     parsed: Any = task_options.parse(options, {key: x for key, x in values.items() if key not in _OWN})
-    return Stage(**checked, options=parsed, name=values["name"])
+    return Stage(**checked, options=parsed, name=name)
 
 
 def _check_references(stage: Stage, earlier: Sequence[str]) -> None:
@@ -187,6 +198,12 @@ def _located(table: Mapping[str, Any], folder: Path) -> dict[str, Any]:
         if isinstance(value, str) and (key == "base" or value.startswith(("./", "../"))):
             values[key] = _absolute(value, folder)
     return values
+
+
+def _names_a_file_or_model(value: Any) -> bool:
+    if not isinstance(value, str) or not value.strip("./"):
+        return False
+    return any(map(os.path.isfile, [Path(value, name) for name in ("", *MODEL_FILES)]))
 
 
 def _absolute(name: str, folder: Path) -> str:

@@ -63,8 +63,8 @@ def train_tokenizer(
     check(destination)
     if (destination / "config.json").exists():
         raise InputError(f"{destination} holds a model, which a tokenizer does not replace. Choose another path.")
-    for each in (data, *([] if eval_data is None else [eval_data])):
-        check_data(Data.of(each), destination)
+    for given in (data, *([] if eval_data is None else [eval_data])):
+        check_data(Data.of(given), destination)
     training, measured, measured_on = _sides(Data.of(data), eval_data, holdout)
     others = _peers([compare] if isinstance(compare, str | os.PathLike) else compare)
     tokenizer = learn(_texts(training), vocab_size, min_frequency, special_tokens)
@@ -110,7 +110,7 @@ def learn(
         show_progress=False,
     )
     tokenizer.train_from_iterator(chunks(texts), trainer)
-    end, start = ((token, tokenizer.token_to_id(token)) for token in (_ROLES["eos_token"], _ROLES["bos_token"]))
+    end, start = ((token, special.index(token)) for token in (_ROLES["eos_token"], _ROLES["bos_token"]))
     tokenizer.post_processor = processors.RobertaProcessing(end, start, add_prefix_space=False)
     if (size := tokenizer.get_vocab_size()) < vocab_size:
         log.info("The text gives only %s tokens that occur at least %d times.", f"{size:,}", min_frequency)
@@ -149,7 +149,7 @@ def _sides(data: Data, eval_data: DataName | None, holdout: float) -> tuple[Data
 
 def _peers(names: Sequence[str | os.PathLike[str]] | None) -> dict[str, Tokenizer]:
     if names is not None:
-        return {name: _open(name) for name in map(os.fspath, names)}
+        return {os.fspath(name): _open(os.fspath(name)) for name in names}
     try:
         return {USUAL_PEER: _open(USUAL_PEER)}
     except ModelError as error:
