@@ -188,7 +188,7 @@ def test_without_pytorch_it_benches_alone_and_says_so(bundle, bench, monkeypatch
     assert result.exit_code == 0, result.output
     assert "Benched alone. PyTorch is not installed" in result.stderr
     assert "recorded at export" in result.stdout
-    assert "mean cosine" in result.stdout
+    assert "largest difference" in result.stdout
     assert "Speed-up" not in result.stdout
     assert "PyTorch is not installed" in bench(bundle.path, "--source", "any").stderr
 

@@ -1,4 +1,4 @@
-"""The GPU targets on a real card: pytest -m gpu tests/test_gpu_targets.py. An engine that is not installed is skipped."""
+"""The GPU targets on a real card: pytest -m gpu tests/test_gpu_targets.py. Engines not installed are skipped."""
 
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import distributions

@@ -7,6 +7,7 @@ from importlib.util import find_spec
 import numpy as np
 import onnx
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 import taskzoo
@@ -22,6 +23,9 @@ from target_models import (
     in_torch,
 )
 from taskzoo.testing import tiny_checkpoint
+from taskzoo_embedding import export as embedding_export
+from taskzoo_embedding import settings as embedding_settings
+from taskzoo_serving.gpu.engine_cache import EngineCache
 from taskzoo_serving.gpu.layout import Layout
 from taskzoo_serving.gpu.tensorrt_builder import build, find_library
 
@@ -94,6 +98,16 @@ def test_tensorrt_builds_an_engine_that_reads_every_input(rtx, task, precision):
 
 
 @needs_rtx
+@pytest.mark.hub
+@pytest.mark.parametrize(
+    "model", ["sentence-transformers/all-MiniLM-L6-v2", "dslim/bert-base-NER", "distilbert/distilgpt2"]
+)
+def test_tensorrt_builds_a_real_models_engine(rtx, model, tmp_path):
+    bundle = taskzoo.export(model, tmp_path / "out", target="tensorrt", precision="fp16", device="cpu")
+    assert build(rtx, bundle.path, Layout.read(bundle.path), on_gpu=False)[0].nbytes > bundle.size_bytes / 2
+
+
+@needs_rtx
 def test_an_input_that_tensorrt_ignores_is_refused(rtx, tmp_path):
     folder = shutil.copytree(exported("ner", "tensorrt", "fp32").path, tmp_path / "copy")
     model = onnx.load(folder / "model.onnx")
@@ -106,12 +120,15 @@ def test_an_input_that_tensorrt_ignores_is_refused(rtx, tmp_path):
 
 @needs_rtx
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_the_timing_caches_calls_fit_the_bindings(rtx, monkeypatch):
+def test_the_timing_caches_calls_fit_the_bindings(rtx, monkeypatch, tmp_path):
     """TensorRT-RTX has TensorRT's calls for it, though they do nothing there."""
     monkeypatch.setattr(rtx, "rtx", False)
     folder = exported("qa", "tensorrt", "fp16").path
     _, timings = build(rtx, folder, Layout.read(folder), b"from another machine", on_gpu=False)
-    assert build(rtx, folder, Layout.read(folder), bytes(timings), on_gpu=False)[0].nbytes
+    engine, _ = build(rtx, folder, Layout.read(folder), bytes(timings), on_gpu=False)
+    monkeypatch.setenv("TASKZOO_ENGINE_CACHE", str(tmp_path))
+    EngineCache("card", rtx.name).write("one", memoryview(engine))
+    assert bytes(EngineCache("card", rtx.name).read("one")) == bytes(engine)
 
 
 @pytest.mark.parametrize("target", GPU_TARGETS)
@@ -194,6 +211,15 @@ def test_a_folder_in_optimums_layout_runs_without_a_manifest(task, tmp_path):
     assert taskzoo.agreement.to_rounding(in_torch(task).observe(inputs), taskzoo.load(folder).observe(inputs)).passed
     with pytest.raises(taskzoo.ModelError, match="already exported"):
         taskzoo.export(folder, tmp_path / "again")
+
+
+@pytest.mark.parametrize("mode", ["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"])
+def test_pooling_beside_a_foreign_graph_is_the_exported_one(mode):
+    rows = taskzoo.Rows.of([[0] * 5, [0] * 3])
+    hidden, weights = np.random.default_rng(0).normal(size=(8, 4)).astype(np.float32), np.float32(rows.places > 0)
+    parts = zip(*(torch.from_numpy(each).split([5, 3]) for each in (hidden, weights)), strict=True)
+    expected = torch.cat([embedding_export._pool(mode, x[None], y[None]) for x, y in parts])
+    np.testing.assert_allclose(embedding_settings._pool(mode, hidden, weights[:, None], rows), expected, atol=1e-6)
 
 
 def test_a_bundle_with_subfolders_is_replaced_but_not_with_a_strangers_file(tmp_path):

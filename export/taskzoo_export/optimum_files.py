@@ -22,15 +22,19 @@ def write_optimum_files(source: Source, max_length: int, folder: Path) -> None:
     _write(folder / "tokenizer_config.json", _tokenizer_config(source, backbone, max_length))
     if not modules:
         return
-    # Named anew, so that no path in the source's list can lead out of the bundle.
-    paths = ["", *(f"{number}_{x['type'].rpartition('.')[2]}" for number, x in enumerate(modules[1:], 1))]
-    _write(folder / "modules.json", [{**module, "path": path} for module, path in zip(modules, paths, strict=True)])
+    listed = []
+    for number, module in enumerate(modules):
+        # Every version of the library knows a class by this name. The path is made anew, so it cannot lead outside.
+        kind = module["type"].rpartition(".")[2]
+        path = f"{number}_{kind}" if number else ""
+        listed.append({**module, "path": path, "type": f"sentence_transformers.models.{kind}"})
+        if number:
+            _copy_module(source.folder / module["path"], folder / path)
+    _write(folder / "modules.json", listed)
     own = source.json(str(backbone / "sentence_bert_config.json")) or {}
     _write(folder / "sentence_bert_config.json", {**own, "max_seq_length": max_length})
     if stated := source.json("config_sentence_transformers.json"):
         _write(folder / "config_sentence_transformers.json", stated)
-    for module, path in zip(modules[1:], paths[1:], strict=True):
-        _copy_module(source.folder / module["path"], folder / path)
 
 
 def _tokenizer_config(source: Source, backbone: Path, max_length: int) -> dict[str, Any]:

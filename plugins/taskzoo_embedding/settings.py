@@ -66,7 +66,9 @@ def _pool(mode: str, hidden: Floats, weights: Floats, rows: Rows) -> Floats:
         left_out = np.add.reduceat(weights[:, 0] == 0, rows.starts) % rows.lengths
         pooled = hidden[rows.starts + (left_out if mode == "cls" else rows.lengths - 1)]
     else:
-        weights = weights * (rows.places[:, None] + 1).astype(np.float32) if mode == "weightedmean" else weights
+        if mode == "weightedmean":
+            weights = (weights * (rows.places[:, None] + 1)).astype(np.float32)
         total = np.maximum(np.add.reduceat(weights, rows.starts), 1e-9)
-        pooled = np.add.reduceat(hidden * weights, rows.starts) / (np.sqrt(total) if "sqrt" in mode else total)
+        pooled = np.add.reduceat(hidden * weights, rows.starts)
+        pooled /= np.sqrt(total) if "sqrt" in mode else total
     return pooled

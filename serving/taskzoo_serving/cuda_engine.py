@@ -14,7 +14,7 @@ from taskzoo_serving.cuda_choice import choose, probe_rows, reason, require_clos
 from taskzoo_serving.cuda_graphs import capture, host_operators
 from taskzoo_serving.cuda_layouts import BUCKETS, Layout, Packed
 from taskzoo_serving.cuda_modules import compile_layers
-from taskzoo_serving.torch_tables import check_index
+from taskzoo_serving.index_check import check_index
 
 log = logging.getLogger("taskzoo")
 

@@ -25,7 +25,7 @@ def padded(rows: Rows, items: int, tokens: int) -> tuple[dict[str, Ints], Ints]:
     """A feed of (items, tokens), and where each of the rows' tokens lies in it when it is flattened."""
     index = np.repeat(np.arange(len(rows)) * tokens, rows.lengths) + rows.places
     feed = {}
-    for name, values in {**rows.tokens, "attention_mask": 1}.items():
+    for name, values in {**rows.tokens, "attention_mask": np.ones_like(index)}.items():
         feed[name] = np.zeros((items, tokens), np.int64)
         feed[name].ravel()[index] = values
     # Rows that only fill the batch get one token each, since attention over none is not a number.

@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import DynamicCache
 
 from taskzoo import Decoder, Feed, Floats, HostLogits, Logits, Network
-from taskzoo_serving.torch_tables import check_index
+from taskzoo_serving.index_check import check_index
 
 
 class TorchDecoder(Decoder):

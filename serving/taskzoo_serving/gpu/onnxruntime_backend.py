@@ -31,7 +31,7 @@ class OnnxRuntimeBackend:
             self._session = opening(fuse=False)
             return
         # On our stream, its kernels follow our copies with no wait between.
-        options = {"user_compute_stream": device.stream, "arena_extend_strategy": "kSameAsRequested"}
+        options = {"user_compute_stream": device.stream}
         try:
             self._session = opening(cuda_options={**options, "enable_cuda_graph": int(device.graphs)})
         except DeviceError as error:

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from taskzoo import Axis, DeviceError, Floats, Ints
 from taskzoo_serving.gpu.devices import Device, Launch, Memory
 from taskzoo_serving.gpu.layout import Layout, Sizes
+from taskzoo_serving.index_check import check_index
 from taskzoo_serving.paged_decoder import Move
-from taskzoo_serving.torch_tables import check_index
 
 GRAPH_TOKENS = 4096
 """In a larger run, launching the kernels one by one costs nothing beside their work."""
@@ -79,8 +79,8 @@ class Runner:
         self._staged_output = allocate(self._outputs["output"].size_bytes, on_host=True)
 
     def _run(self, feed: Mapping[str, Ints], moves: Sequence[Move]) -> Floats:
-        sizes = {str(x): y for name, t in self._fed.items() for x, y in zip(t.shape, feed[name].shape, strict=True)}
-        key, sizes = tuple(sizes.values()), self._with_outputs(sizes | self._cache_sizes)
+        fed = {str(x): y for name, t in self._fed.items() for x, y in zip(t.shape, feed[name].shape, strict=True)}
+        key, sizes = tuple(fed.values()), self._with_outputs(fed | self._cache_sizes)
         if key not in self._calls:
             self._calls[key] = self._place(sizes)
         call, device = self._calls[key], self._device

@@ -49,6 +49,11 @@ class TensorRtBackend:
         if self._library.rtx and not restored:
             cache.write(f"{key}.kernels", memoryview(self._kernels.serialize()))
 
+    def __del__(self) -> None:
+        # TensorRT's objects point to those that were made before them.
+        for name in reversed(list(vars(self))):
+            delattr(self, name)
+
     def bind(self, sizes: Sizes, addresses: Mapping[str, int], record: bool) -> Launch:
         profile = self._layout.profile_of(sizes)
         if record and self._records:
