@@ -11,6 +11,7 @@ import random
 import time
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 
 import click
@@ -40,16 +41,16 @@ BAD = (
 BAD_SHARE = LEAVING_SHARE = 0.05
 MAX_GROWTH = 0.03
 """Of the memory, from the run's second fifth to its last."""
-_ANSWER_SECONDS = 300
+_ANSWER_SECONDS = 600
 _TICK_SECONDS = 0.02
 
 
 class Flood:
-    """Requests arrive at a set rate, whether or not the earlier ones have been answered."""
+    """Requests arrive at a set rate, each on a new connection, whether or not the earlier ones have been answered."""
 
     def __init__(self, server: Running, requests: Sequence[bytes], solo: np.ndarray) -> None:
         self._server, self._requests, self._solo = server, requests, solo
-        self._random, self._idle = random.Random(0), list[Connection]()
+        self._random = random.Random(0)
         self.outcomes: Counter[str] = Counter()
         self.memory_mb: list[float] = []
         self.worst = 0.0
@@ -69,29 +70,23 @@ class Flood:
                 owed %= 1
                 if len(self.memory_mb) < elapsed:
                     self.memory_mb.append(process.memory_info().rss / 1e6)
-        for connection in self._idle:
-            connection.writer.close()
 
     async def _send(self) -> None:
         draw, number = self._random.random(), self._random.randrange(len(self._requests))
         request, wanted = self._random.choice(BAD) if draw < BAD_SHARE else (self._requests[number], 200)
-        while self._idle and self._idle[-1].reader.at_eof():
-            self._idle.pop().writer.close()
-        connection = self._idle.pop() if self._idle else await Connection.open(self._server.port)
-        if draw > 1 - LEAVING_SHARE:  # in the middle of its body, or while it waits
-            connection.writer.write(request[: self._random.choice((-10, None))])
-            await asyncio.sleep(self._random.random() / 4)
-            connection.writer.close()
-            self.outcomes["left"] += 1
-            return
         start = time.perf_counter()
         try:
-            status, reply = await asyncio.wait_for(connection.ask(request), _ANSWER_SECONDS)
+            connection = await Connection.open(self._server.port)
+            with closing(connection.writer):
+                if draw > 1 - LEAVING_SHARE:  # in the middle of its body, or while it waits
+                    connection.writer.write(request[: self._random.choice((-10, None))])
+                    await asyncio.sleep(self._random.random() / 4)
+                    self.outcomes["left"] += 1
+                    return
+                status, reply = await asyncio.wait_for(connection.ask(request), _ANSWER_SECONDS)
         except (OSError, asyncio.IncompleteReadError):
             self.outcomes["unanswered"] += 1
-            connection.writer.close()
             return
-        self._idle.append(connection)
         self.outcomes[str(status) if status in (wanted, 429) else "wrong status"] += 1
         if status in self.latencies and status in (wanted, 429):
             self.latencies[status].append(time.perf_counter() - start)

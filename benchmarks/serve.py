@@ -71,13 +71,19 @@ def _peer_config(case: Case, name: str, threads: int) -> dict[str, Any]:
     return dict(prepare_peer(case, next(peer for peer in case.peers if peer.name == name), threads).config)
 
 
-def _infinity(stack: ExitStack, config: Mapping[str, Any], threads: int) -> list[Variant]:
-    """One process holds the model once for each setting, since a start takes far longer than a trial."""
-    folder, python = cache.WORK / "models" / "infinity" / "minilm", cache.environment("infinity")
-    if not folder.is_dir():  # it writes beside the model
+def _with_int8_graph(config: Mapping[str, Any], name: str) -> Path:
+    """A copy of the source model, which an older sentence-transformers opens and Infinity may write to."""
+    folder = cache.WORK / "models" / "served" / name
+    if not folder.is_dir():
         shutil.copytree(config["model"], folder, ignore=shutil.ignore_patterns("onnx", "openvino"))
         (folder / "onnx").mkdir()
         shutil.copy(next(Path(config["folder"]).rglob("*.onnx")), folder / "onnx" / "model_quantized.onnx")
+    return folder
+
+
+def _infinity(stack: ExitStack, config: Mapping[str, Any], threads: int) -> list[Variant]:
+    """One process holds the model once for each setting, since a start takes far longer than a trial."""
+    folder, python = _with_int8_graph(config, "infinity"), cache.environment("infinity")
     sizes = {"optimum": (1, 2, 4, 8, 32), "ctranslate2": (1, 4, 32), "torch": (4, 32)}
     names = {f"{engine}-{size}": (engine, size) for engine in sizes for size in sizes[engine]}
     flags: list[object] = ["--host", HOST, "--log-level", "error", "--device", "cpu", "--pooling-method", "mean"]
@@ -103,7 +109,8 @@ def _fastapi(stack: ExitStack, config: Mapping[str, Any], processes: int, thread
     """Each process has a port and an even share of the clients, which uvicorn's own workers would not get."""
     command = [cache.environment("infinity"), "-m", "uvicorn", "sentence_transformers_fastapi:app", "--host", HOST]
     command += ["--app-dir", cache.ROOT / "peers", "--no-access-log"]
-    environment = {"PEER_CONFIG": json.dumps({**config, "threads": threads, "torch_threads": 1})}
+    own = {"folder": str(_with_int8_graph(config, "fastapi")), "threads": threads, "torch_threads": 1}
+    environment = {"PEER_CONFIG": json.dumps({**config, **own})}
     servers = (running(lambda port: [*command, "--port", port], environment=environment) for _ in range(processes))
     ports = [stack.enter_context(server).port for server in servers]
     return Variant("sentence-transformers", f"ONNX int8, {processes} × {threads} threads", ports, "/v1/embeddings")

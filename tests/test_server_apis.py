@@ -10,7 +10,9 @@ from huggingface_hub import InferenceClient, constants, errors
 from prometheus_client.parser import text_string_to_metric_families
 
 from served import CHAT, chooser, embedder, one_of_each, serving, writer
-from taskzoo import plain
+from target_models import exported
+from taskzoo import load, plain
+from taskzoo_serving.http.service import Loaded
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # OpenAI's word on its completions route
 
@@ -302,3 +304,20 @@ def test_metrics_count_requests_tokens_and_cuts():
     assert values["taskzoo_requests_total", "", "/models/{name}", "404"] == 1
     assert (values["taskzoo_tokens_total", "m"], values["taskzoo_truncated_inputs_total", "m"]) == (67, 1)
     assert "private-name" not in text
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("target", "precision"), [("onnx-portable", "fp32"), ("onnx-cuda", "fp16"), ("tensorrt", "fp32")]
+)
+def test_bundles_of_other_targets_give_their_solo_results(target, precision, device):
+    paths = {task: exported(task, target, precision).path for task in ("embedding", "generation")}
+    solo = {task: load(path, device=device, threads=1) for task, path in paths.items()}
+    texts = ["Ola left Oslo. " * count for count in range(1, 7)]
+    with serving({task: Loaded.of(path, device, 1, None) for task, path in paths.items()}, threads=1) as server:
+        vectors = [server.send("/embed", {"inputs": text, "normalize": False}) for text in texts]
+        written = [server.send("/v1/completions", {"prompt": x, "temperature": 0, "max_tokens": 2}) for x in texts]
+        for text, vector, reply in zip(texts, vectors, written, strict=True):
+            np.testing.assert_allclose(server.read(vector).body, solo["embedding"].predict([text]), atol=0.01)
+            (expected,) = solo["generation"].predict([text], max_new_tokens=2)
+            assert server.read(reply).body["choices"][0]["text"] == expected.text

@@ -2,13 +2,15 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from queue import SimpleQueue
 
 import numpy as np
 import pytest
 
 from served import Embedder, Gate, embedder, filler, serving, tagger, until, writer
 from taskzoo import plain
-from taskzoo_serving.http import cores
+from taskzoo_serving.http import cores, threads
 
 
 @pytest.fixture
@@ -86,18 +88,20 @@ def test_models_share_the_cores_without_oversubscribing_them(gate):
         assert [server.read(each).status for each in connections] == [200] * 4
 
 
-def test_sequences_join_a_running_batch_and_a_large_request_leaves_room(gate):
-    with serving({"m": writer(gate=gate)}) as server:
+@pytest.mark.parametrize(("max_tokens", "at_once"), [(50, 16), (8000, 2)])
+def test_sequences_join_a_running_batch_and_a_large_request_leaves_room(gate, max_tokens, at_once):
+    with serving({"m": writer(gate=gate, max_length=8192)}) as server:
+        assert server("/v1/completions", {"prompt": "Go", "n": 3, "max_tokens": 8000}).status == 400
         gate.shut()
-        large = server.send("/v1/completions", {"prompt": ["Go"] * 40, "max_tokens": 50})
+        large = server.send("/v1/completions", {"prompt": ["Go"] * 20, "max_tokens": max_tokens, "stop": "a" * 20})
         until(lambda: gate.passed)
         small = server.send("/v1/completions", {"prompt": "1, 2, 3"})
         until(lambda: server.service.models["m"].model.pipeline.scheduler._waiting)
         gate.let(8)
         assert server.read(small).body["choices"][0]["text"] == ", 4"
         gate.open()
-        assert len(server.read(large).body["choices"]) == 40
-    assert max(count for _, count in gate.passed) == 17
+        assert len(server.read(large).body["choices"]) == 20
+    assert max(count for _, count in gate.passed) == at_once + 1
 
 
 @pytest.mark.parametrize(("bad", "message"), [("!", "log says where"), ("?", "NaN")])
@@ -197,6 +201,12 @@ def test_a_dead_worker_turns_health_red_and_nobody_hangs(gate):
         assert server("/ready").status == server("/embed", {"inputs": "a"}).status == 503
 
 
+def test_an_exit_on_a_request_s_own_thread_fails_only_that_request():
+    with serving({"m": embedder()}) as server:
+        assert server("/models/m", {"inputs": "$"}).body["error_type"] == "backend"
+        assert server("/models/m", {"inputs": "a"}).status == server("/health").status == 200
+
+
 def test_a_stuck_worker_turns_health_red(gate, monkeypatch):
     with serving({"m": embedder(gate)}) as server:
         (connection,) = queue_up(server, gate, [])
@@ -226,3 +236,14 @@ def test_it_is_ready_only_once_loaded_and_warm(gate):
         gate.open()
         until(lambda: server("/ready").status == 200)
     until(lambda: not [each for each in threading.enumerate() if each.name.startswith(("taskzoo-core", "taskzoo-m"))])
+
+
+def test_a_request_thread_is_reused_and_then_replaced():
+    pool, ended = threads.RequestThreads("test"), SimpleQueue()
+    used = []
+    for _ in range(2 * threads.WORKS_FOR_A_THREAD):
+        pool.submit(lambda: partial(ended.put, threading.current_thread()))
+        used.append(ended.get(timeout=120))
+    pool.close()
+    assert len(set(used)) == 2
+    until(lambda: not any(each.name == "test" for each in threading.enumerate()))

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -15,6 +16,7 @@ import pytest
 import taskzoo
 from conftest import WITHOUT_TORCH
 from served import Client, Gate, embedder, serving, until, writer
+from target_models import exported
 from taskzoo import InputError
 from taskzoo_serving.http import limits
 from taskzoo_serving.http.access import Access
@@ -168,9 +170,7 @@ def test_threads_follow_the_cpu_quota(command, embedding_bundle, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
     monkeypatch.setattr(os, "environ", {})
     monkeypatch.setattr("taskzoo.cpu.cpu_quota", lambda: 2.5)
-    monkeypatch.setattr(
-        "taskzoo_serving.http.service.load", lambda bundle, threads, **_: seen.append(threads) or refuse()
-    )
+    monkeypatch.setattr("taskzoo.model.Found.load", lambda found, device, threads, _: seen.append(threads) or refuse())
     command("serve", embedding_bundle, "--port", 0)
     assert (seen, os.environ["RAYON_NUM_THREADS"]) == ([2], "2")
 
@@ -199,3 +199,9 @@ def test_the_command_needs_no_torch_and_no_network_and_drains_at_sigterm(embeddi
         finally:
             process.kill()
     np.testing.assert_allclose(vectors, taskzoo.load(embedding_bundle).predict(texts), atol=1e-3)
+
+
+@pytest.mark.skipif(bool(shutil.which("nvidia-smi")), reason="needs a machine without a GPU")
+def test_a_gpu_that_cannot_be_used_ends_the_server(command):
+    result = command("serve", exported("embedding", "onnx-cuda", "fp16").path, "--port", 0, "--device", "cuda")
+    assert result.exit_code == 1 and "Ready" not in result.stderr and "--device cpu" in result.stderr

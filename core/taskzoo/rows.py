@@ -86,10 +86,12 @@ class Rows:
         part = type(self)(lengths, {name: values[index] for name, values in self.tokens.items()})
         if axis != "position":
             return part, members if axis == "item" else index
-        moved = np.full(self.lengths.sum(), -1)
-        moved[index] = np.arange(len(index))
-        chosen = np.flatnonzero(moved[self.positions] >= 0)
-        return part.at(moved[self.positions][chosen]), chosen
+        assert self.positions is not None, "rows for a 'position' network need Rows.at(positions)"
+        owners = np.searchsorted(self.starts, self.positions, "right") - 1
+        new_starts = np.full(len(self), -1)
+        new_starts[members] = part.starts
+        chosen = np.flatnonzero(new_starts[owners] >= 0)
+        return part.at((self.positions - self.starts[owners] + new_starts[owners])[chosen]), chosen
 
     def output_size(self, axis: Axis) -> int:
         if axis == "position":

@@ -13,8 +13,8 @@ from taskzoo_generation.predict import GenerationPipeline, Stream
 from taskzoo_generation.prompts import Prompt
 from taskzoo_generation.sampling import GenerationOptions
 
-SEQUENCES_AT_ONCE = 16
-"""Of one request. That is half of the scheduler's places, so a large request leaves room for small ones."""
+SEQUENCES_AT_ONCE, TOKENS_AT_ONCE = 16, 20_000
+"""Of one request. That is about half of what the scheduler holds, so a large request leaves room for small ones."""
 
 _CHATS = tuple(
     [[{"role": "user", "content": text}]]
@@ -82,22 +82,29 @@ class GenerationWire(Wire):
 
     def write(self, request: WireRequest, pieces: bool) -> Iterator[tuple[int, str | Generation]]:
         at_most(request.parameters, num_samples=SEQUENCES_AT_ONCE, stop=16)
-        options, prompts = parse(GenerationOptions, request.parameters), []
-        options.resolved(self._pipeline.settings["defaults"])
+        options, prompts, longest = parse(GenerationOptions, request.parameters), [], 1
+        new_tokens = options.resolved(self._pipeline.settings["defaults"]).max_new_tokens or 0
         for index, item in enumerate(request.items):
             try:
                 prompts.append(self._pipeline.check(item))
                 as_chat = options.chat and isinstance(item, str)
-                self._pipeline.prompts.fitting([{"role": "user", "content": item}] if as_chat else prompts[-1])
+                tokens = self._pipeline.prompts.fitting([{"role": "user", "content": item}] if as_chat else prompts[-1])
             except InputError as error:
                 raise InputError(f"Input {index}: {error}") from None
-        return self._written(request, prompts, options, pieces)
+            longest = max(longest, min(len(tokens) + new_tokens, self.model.max_length))
+        at_once = min(SEQUENCES_AT_ONCE, max(1, TOKENS_AT_ONCE // longest))
+        if options.num_samples > at_once:
+            raise InputError(
+                f"Over HTTP, a prompt's samples may reach {TOKENS_AT_ONCE:,} tokens in all, and these may reach "
+                f"{options.num_samples * longest:,}. Ask for fewer samples, or shorter ones."
+            )
+        return self._written(request, prompts, options, pieces, at_once // options.num_samples)
 
     def _written(
-        self, request: WireRequest, prompts: Sequence[Prompt], options: GenerationOptions, pieces: bool
+        self, request: WireRequest, prompts: Sequence[Prompt], options: GenerationOptions, pieces: bool, size: int
     ) -> Iterator[tuple[int, str | Generation]]:
+        """Runs `size` prompts at a time."""
         running: dict[int, Stream] = {}
-        size = SEQUENCES_AT_ONCE // options.num_samples
         try:
             for first in range(0, len(prompts), size):
                 streams = (
@@ -123,13 +130,9 @@ class GenerationWire(Wire):
 
     def _details(self, result: Generation, seed: int | None) -> dict[str, Any]:
         ends, decode = self._pipeline.settings["end_ids"], self._pipeline.encoder.tokenizer.decode
-        ended = result.token_ids and result.token_ids[-1] in ends
+        stop = "eos_token" if result.token_ids and result.token_ids[-1] in ends else "stop_sequence"
         return {
-            "finish_reason": "length"
-            if result.finish_reason == "length"
-            else "eos_token"
-            if ended
-            else "stop_sequence",
+            "finish_reason": "length" if result.finish_reason == "length" else stop,
             "input_length": result.prompt_tokens,
             "generated_tokens": result.completion_tokens,
             "seed": seed,

@@ -61,9 +61,8 @@ class _Door:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         start, headers, name = time.perf_counter(), dict(scope["headers"]), scope.get("path_params", {}).get("name")
-        target = (
-            self.page if scope["method"] in ("GET", "HEAD") else self.endpoint if scope["method"] == "POST" else None
-        )
+        by_method: dict[str, Page | Endpoint | None] = {"GET": self.page, "HEAD": self.page, "POST": self.endpoint}
+        target = by_method.get(scope["method"])
         known = target or self.endpoint or self.page
         api: Api = known.api if known else "native"
         model = ""

@@ -11,6 +11,7 @@ from taskzoo_serving.http.errors import Refusal, log_fault
 
 STUCK_SECONDS = 300.0
 """No batch or step takes this long on an engine that works."""
+_CLOSING_SECONDS = 5.0
 
 
 def closed_lock() -> threading.Lock:
@@ -83,6 +84,10 @@ class Cores:
             raise _broken()
 
     def close(self) -> None:
+        """Python aborts if it exits while a thread is inside an engine, so the last batches get time to end."""
+        deadline = time.monotonic() + _CLOSING_SECONDS
+        while self._lent and time.monotonic() < deadline:
+            time.sleep(0.01)
         for _ in range(self.count):
             self._batches.put(None)
 

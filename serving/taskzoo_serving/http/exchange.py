@@ -1,6 +1,7 @@
 """One request's way from the event loop to a thread, and its reply's way back."""
 
 import asyncio
+import traceback
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -34,7 +35,7 @@ class Exchange:
         watcher, last = asyncio.create_task(self._watch(receive)), False
         try:
             post, last = await self._posts.get()
-            if isinstance(post, BaseException):
+            if isinstance(post, Exception):
                 raise post
             if post is not _STREAM_BEGINS:
                 usage = self._caller.usage
@@ -47,7 +48,7 @@ class Exchange:
                 post, last = await self._posts.get()
                 if isinstance(post, HungUp):
                     raise post
-                if isinstance(post, BaseException):
+                if isinstance(post, Exception):
                     status, body = explain(post, api)
                     post = json_bytes(body)
                 await send({"type": "http.response.body", "body": b"data: %b\n" % post, "more_body": not last})
@@ -63,14 +64,16 @@ class Exchange:
         self._caller.hang_up()
 
     def _work(self) -> Callable[[], None]:
-        last: bytes | BaseException
+        last: bytes | Exception
         try:
             with self._served.working_for(self._caller):
                 self._caller.check()
                 reply = self._answer(self._caller)
                 last = self._stream(reply) if isinstance(reply, Iterator) else json_bytes(reply)
         except BaseException as error:  # whatever it is, the client gets an answer
-            last = error
+            traceback.clear_frames(error.__traceback__)  # they hold the work's memory, in a cycle
+            # Anything else, such as a library's panic, would get past the handlers and be logged with its message.
+            last = error if isinstance(error, Exception) else RuntimeError().with_traceback(error.__traceback__)
         return partial(self._tell, self._end, last)
 
     def _stream(self, events: Iterator[Any]) -> bytes:
@@ -87,7 +90,7 @@ class Exchange:
         with suppress(RuntimeError):  # the loop has closed, and nobody waits
             self._loop.call_soon_threadsafe(call, post)
 
-    def _end(self, last: bytes | BaseException) -> None:
+    def _end(self, last: bytes | Exception) -> None:
         self._served.end(self._size)
         self._posts.put_nowait((last, True))
 

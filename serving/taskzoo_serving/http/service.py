@@ -9,8 +9,9 @@ from typing import Any
 
 import orjson
 
-from taskzoo import Axis, Decoder, InputError, Model, counting, load
+from taskzoo import Axis, Decoder, InputError, Model, counting
 from taskzoo.bundle import PROBES, Bundle
+from taskzoo.model import find
 from taskzoo.options import describe
 from taskzoo.wire import Wire, WireRequest, flag
 from taskzoo_serving.http.batching import BatchingEngine, DecoderLock
@@ -35,10 +36,10 @@ class Loaded:
 
     @classmethod
     def of(cls, path: Path, device: str, threads: int, max_length: int | None) -> "Loaded":
-        bundle = Bundle.open(path)
-        model = load(bundle, device=device, threads=threads, max_length=max_length)
+        found = find(path)
+        assert isinstance(found.stored, Bundle)
+        model, manifest = found.load(device, threads, max_length), found.stored.manifest
         model.warm_up()
-        manifest = bundle.manifest
         # A source that was a folder is named without its path, which is no business of clients.
         source = manifest.source["name"] if manifest.source["revision"] else Path(manifest.source["name"]).name
         about = {"source": source, "revision": manifest.source["revision"], "precision": manifest.precision}

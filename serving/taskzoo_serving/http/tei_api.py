@@ -21,7 +21,7 @@ def embeds(served: Served) -> bool:
 
 def _classifies(served: Served) -> int:
     """A reranker can too, but not in a classifier's place."""
-    return served.wire.shape == "text-classification" and min(len(served.facts["labels"]), 2)
+    return served.wire.shape == "text-classification" and min(len(served.facts.get("labels", ())), 2)
 
 
 def _reranks(served: Served) -> bool:

@@ -2,10 +2,14 @@
 
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from queue import SimpleQueue
 
 Work = Callable[[], Callable[[], object]]
 """Gives the call that announces its end. It must not raise."""
+
+WORKS_FOR_A_THREAD = 16
+"""malloc and the tokenizer keep caches for each thread until it ends. Over hundreds of threads, they add up."""
 
 
 class RequestThreads:
@@ -24,7 +28,7 @@ class RequestThreads:
             inbox = self._idle.pop()
         else:
             inbox = SimpleQueue()
-            threading.Thread(target=self._run, args=(inbox,), name=self._name, daemon=True).start()
+            self._start(inbox)
         inbox.put(work)
 
     def close(self) -> None:
@@ -32,9 +36,17 @@ class RequestThreads:
         while self._idle:
             self._idle.pop().put(None)
 
+    def _start(self, inbox: SimpleQueue[Work | None]) -> None:
+        threading.Thread(target=self._run, args=(inbox,), name=self._name, daemon=True).start()
+
     def _run(self, inbox: SimpleQueue[Work | None]) -> None:
+        done = 0
         while not self._closed and (work := inbox.get()):
             announce = work()
             self._idle.append(inbox)  # first, so that the client's next request finds this thread
             announce()
             del work, announce
+            if (done := done + 1) >= WORKS_FOR_A_THREAD:
+                with suppress(RuntimeError):  # if no thread can take over, this one goes on
+                    return self._start(inbox)
+        return None

@@ -111,7 +111,7 @@ function masks() {
 }
 
 function labels(model) {
-  const ranks = model.labels.length === 1;
+  const ranks = model.labels?.length === 1;
   const [first, second] = [area("text", ranks ? 1 : 3), area("text_pair", ranks ? 4 : 1)];
   return {
     fields: [
