@@ -167,6 +167,15 @@ def train_job(fresh, checkpoint, *flags):
     assert (fresh.folder / "trained/model.safetensors").is_file()
 
 
+def decoder_job(fresh, checkpoint):
+    """Adapters and a cache take other parts of the libraries than an encoder does."""
+    from kits.generation import tiny_decoder
+
+    base, data = tiny_decoder(fresh.folder / "decoder"), fresh.write("trips.txt", "Ola left Oslo.\n" * 8)
+    fresh.taskzoo("train", "generation", "--base", base, "--data", data, "-o", "tuned", "--lora-rank", 2)
+    fresh.taskzoo("export", "tuned", "-o", "writer", "--precision", "fp32")
+
+
 def tensorboard_job(fresh, checkpoint):
     train_job(fresh, checkpoint, "--tensorboard")
     assert list((fresh.folder / "trained").rglob("events.out.tfevents.*"))
@@ -249,7 +258,7 @@ def test_the_lowest_allowed_versions_work(extras, urls, root, fresh, request):
     fresh.uv("pip", "install", "--no-deps", urls["wheel"])
     print(fresh.uv("pip", "freeze"))
     heavy = "export" in extras
-    for job in (export_job, train_job) if heavy else LIGHT_JOBS:
+    for job in (export_job, train_job, decoder_job) if heavy else LIGHT_JOBS:
         job(fresh, request.getfixturevalue("embedding_checkpoint") if heavy else None)
 
 
