@@ -1,5 +1,6 @@
 """Runs a task in a process that cannot import PyTorch, as on a machine that only runs bundles."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -33,20 +34,35 @@ def without_torch(task: str, **job: Any) -> Any:
     return json.loads(done.stdout.rpartition("\n")[2])  # the plugin may have printed too
 
 
-class _Refused(ModuleNotFoundError):
-    place = ""
+class _Blind:
+    """An import finder that does not see those packages, so that a probe for them gets the answer it would there."""
+
+    def __init__(self, finder: Any) -> None:
+        self._finder = finder
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._finder, name)
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        return None if name in _ABSENT else self._finder.find_spec(name, path, target)
 
 
-class _Finder:
-    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
-        if name.partition(".")[0] in _ABSENT:
-            error = _Refused(f"No module named '{name}'", name=name)
-            core = Path(__file__).parent
-            outside = [
-                x for x in traceback.extract_stack() if x.filename[0] != "<" and core not in Path(x.filename).parents
-            ]
-            error.place = f"{outside[-1].filename}, line {outside[-1].lineno}," if outside else "taskzoo"
-            raise error
+def _explain(error: BaseException) -> str:
+    """If an absent package is the cause, the last line outside taskzoo's core that led to its import."""
+    core, place = Path(__file__).parent, "taskzoo"
+    cause: BaseException | None = error
+    while cause:
+        for frame in traceback.extract_tb(cause.__traceback__):
+            path = Path(frame.filename)
+            if path.is_file() and core not in path.parents and path != Path(contextlib.__file__):  # of needs_extra
+                place = f"{path}, line {frame.lineno},"
+        if isinstance(cause, ModuleNotFoundError) and cause.name in _ABSENT:
+            return (
+                f"{place} imports {cause.name}, which is not installed where bundles run. "
+                "Move that import into the `train` or `export` hook."
+            )
+        cause = cause.__cause__ or cause.__context__
+    return " ".join(f"{type(error).__name__}: {error}".split())
 
 
 def _work(job: dict[str, Any]) -> Any:
@@ -63,19 +79,11 @@ def _work(job: dict[str, Any]) -> Any:
 
 
 def _main() -> None:
-    sys.meta_path.insert(0, _Finder())
+    sys.meta_path[:] = map(_Blind, sys.meta_path)
     try:
         print("\n" + json.dumps(_work(json.load(sys.stdin))), end="")
     except Exception as error:
-        cause: BaseException | None = error
-        while cause and not isinstance(cause, _Refused):
-            cause = cause.__cause__ or cause.__context__
-        if not isinstance(cause, _Refused):
-            sys.exit(" ".join(f"{type(error).__name__}: {error}".split()))
-        sys.exit(
-            f"{cause.place} imports {cause.name}, which is not installed where bundles run. "
-            "Move that import into the `train` or `export` hook."
-        )
+        sys.exit(_explain(error))
 
 
 if __name__ == "__main__":
