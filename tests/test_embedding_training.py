@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from collections import namedtuple
 from itertools import combinations
 
@@ -194,6 +195,9 @@ def test_silver_pairs(tmp_path):
         return {tuple(sorted(row.texts)): round(row.label, 6) for row in rows}
 
     assert silver() == {("10", "40"): 0.7, ("0", "40"): 0.6, ("10", "90"): 0.2}
+    # Of six sampled pairs only one is alike, so the others are thinned to the gold pairs' share.
+    texts = write(tmp_path / "texts.jsonl", ["1", "2", "80", "170"])
+    assert [score > 0.5 for score in silver(Data.of(texts)).values()] == [True, False]
     assert silver(most=1) == {("10", "40"): 0.7}
     given = [{"premise": a, "hypothesis": b, "label": 1} for a, b in (("10", "0"), ("1", "2"), ("2", "1"), ("5", "55"))]
     assert silver(Data.of(write(tmp_path / "x.jsonl", given))) == {("1", "2"): 0.9, ("5", "55"): 0.5}
@@ -208,7 +212,7 @@ def test_augmented_sbert(base, pairs_file, tmp_path):
     result = taskzoo.train("embedding", pairs_file, tmp_path / "out", recipe="augmented-sbert", **QUICKLY | settings)
     assert list(result.stages) == ["cross", "gold", "augmented"]
     assert result.stages["gold"].before == result.before
-    assert '"silver pairs": 100' in (result.path / "metrics.json").read_text()
+    assert re.search(r'"silver pairs": [1-9]', (result.path / "metrics.json").read_text())
 
 
 def test_words_are_deleted_whole(base):

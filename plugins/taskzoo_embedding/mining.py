@@ -5,6 +5,7 @@ import random
 from collections.abc import Callable, Collection, Sequence
 from itertools import islice
 from math import ceil
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -64,6 +65,7 @@ def silver_rows(
     records = list(given.records(Shape("pairs", PAIR), SCORED_PAIRS, TEXT)) if given else []
     pairs: list[Pair] = [(x.values["sentence1"], x.values["sentence2"]) for x in records if x.shape != TEXT.name]
     texts = [x.values["text"] for x in records if x.shape == TEXT.name]
+    own = set(pairs)
     if texts or not given:
         most = most or len(pairs) + SILVER_FOR_GOLD * len(gold)
         texts = list(dict.fromkeys(texts or (text for row in gold for text in row.texts)))
@@ -72,7 +74,20 @@ def silver_rows(
     if not pairs:
         raise DataError("Every silver pair is a gold pair too. Give other pairs or more texts as --silver-data.")
     log.info("Labelling %s silver pairs", f"{len(pairs):,}")
-    return list(map(Row, pairs, label(pairs)))
+    rows = list(map(Row, pairs, label(pairs)))
+    sampled = [row for row in rows if row.texts not in own]
+    return [row for row in rows if row.texts in own] + _balanced(sampled, gold, rng)
+
+
+def _balanced(sampled: Sequence[Row], gold: Sequence[Row], rng: random.Random) -> list[Row]:
+    """No larger a share of low scores than the gold pairs have.
+
+    Most neighbours share a topic but not a meaning, and a model trained mostly on those learns to ignore the topic.
+    """
+    mean = fmean(row.label for row in gold)
+    low, high = [row for row in sampled if row.label < mean], [row for row in sampled if row.label >= mean]
+    gold_low = sum(row.label < mean for row in gold)
+    return high + rng.sample(low, min(len(low), ceil(len(high) * gold_low / (len(gold) - gold_low))))
 
 
 def _new(pairs: Sequence[Pair], known: Collection[Pair]) -> list[Pair]:

@@ -108,6 +108,7 @@ def _supervised_rows(
             given = Data.of(options.silver_data) if options.silver_data else None
             teacher = load(options.teacher, task="classification", device=request.device, threads=threads)
             silver = mining.silver_rows(rows, given, options.silver_pairs, teacher, miner, rng)
+            log.info("Adding %s silver pairs to %s gold ones", f"{len(silver):,}", f"{len(rows):,}")
             _note(request, "gold pairs", len(rows))
             _note(request, "silver pairs", len(silver))
             rows += silver
