@@ -2,7 +2,8 @@
 
 A figure is the median milliseconds from token ids on the host to the network's output on the host, over interleaved
 rounds. For generation it is a prompt of that length and 32 greedy tokens. Quality is the task's own measure of
-agreement with its library in fp32, on the gate's text. Bundles are exported on first use and kept in .work/targets.
+agreement with its library in fp32, on the gate's text; for a compiled decoder it is that of the same modules uncompiled.
+Bundles are exported on first use and kept in .work/targets.
 """
 
 import argparse

@@ -85,6 +85,8 @@ def assert_runs_as_torch(model, precision, count=9):
         with taskzoo.counting():
             rows = model.pipeline.encoder.texts(taskzoo.gate_texts()[1 : count + 1])
         rows = rows.at(rows.starts + (model.task == "mlm"))
+        if model.task == "mlm":
+            rows.tokens["input_ids"][rows.positions] = model.pipeline.encoder.tokenizer.token_to_id("<mask>")
     actual, expected = (each.pipeline.engine.run(rows) for each in (model, in_torch(model.task)))
     if precision == "int8":
         assert np.linalg.norm(actual - expected) < 0.1 * np.linalg.norm(expected)

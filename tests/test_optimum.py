@@ -39,6 +39,7 @@ EXPORTED_BY_OPTIMUM = ENCODERS[1:]
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("optimum")
     backbone = modules.Transformer(str(tiny_checkpoint(folder / "bert")))
+    torch.manual_seed(0)
     parts = [backbone, modules.Pooling(64, "mean", include_prompt=False), modules.Dense(64, 16), modules.Normalize()]
     SentenceTransformer(modules=parts, prompts={"q": "query: "}, default_prompt_name="q").save(str(folder / "dense"))
     request = {
