@@ -78,7 +78,7 @@ def tagger_tests(data, scale):
 
 
 def questions(data, scale):
-    chosen = sample(read_questions(Data.of(data / "squad/dev-v1.1.json")), 10_570, scale / 2 if scale < 1 else 1)
+    chosen = sample(read_questions(Data.of(data / "squad/dev-v1.1.json")), 10_570, scale)
     answers = [{"text": [text for _, text in x.answers], "answer_start": [at for at, _ in x.answers]} for x in chosen]
     rows = [json.dumps({**each.input, "answers": gold}) for each, gold in zip(chosen, answers, strict=True)]
     return {"SQuAD dev": written("questions.jsonl", rows)}

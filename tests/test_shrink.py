@@ -115,6 +115,15 @@ def test_an_interrupted_run_goes_on_without_the_original_running_again(tmp_path,
     assert done["error_distilled"] < done["error_refitted"]
 
 
+def test_a_rate_that_is_too_high_is_lowered_and_does_no_harm(tmp_path, original, text_file, monkeypatch):
+    monkeypatch.setattr(recovery, "_RATE", 0.01)
+    monkeypatch.setattr(recovery, "_CHECK_S", (0.05, 0.05))
+    monkeypatch.setattr(recovery, "_MOST_EPOCHS", 2)
+    done = attempt(original, tmp_path / "small", data=text_file, layers=2, minutes=5).report["recovery"]
+    assert done["setbacks"] > 0
+    assert done["error_distilled"] <= done["error_refitted"]
+
+
 @pytest.mark.parametrize(("after", "passed"), [(0.795, True), (0.79, False)])
 def test_with_labels_the_metric_decides(tmp_path, original, text_file, pairs_file, monkeypatch, after, passed):
     scores = iter([0.8, after, 0.8])

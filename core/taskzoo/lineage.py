@@ -22,7 +22,7 @@ log = logging.getLogger("taskzoo")
 REPORT = "shrink.json"
 _BUDGETS = 1.5
 """Without labels, a shrunk model may be this many times as far from its original as an export from its source."""
-_OWN_SAMPLES, _BUILT_IN_SAMPLES = 300, 64
+_FEWEST_OWN, _BUILT_IN_SAMPLES = 3, 64
 
 
 def distillation_of(model: Model) -> Distillation:
@@ -63,14 +63,15 @@ def whole_loss(
 ) -> dict[str, Any] | None:
     """An export of `source` against the original from which that was shrunk, or None if it was not.
 
-    It is measured on the user's `own` inputs if there are any, and otherwise on some of the task's `built_in` ones.
+    It is measured on the user's `own` inputs if there are a few, and otherwise on some of the task's `built_in` ones.
     """
     if not (report := _report(source)):
         return None
     origin = report["origin"]
     result = {"name": origin["name"], "shrink": report["verdict"]}
     log.info("Comparing with the original, %s", origin["name"])
-    inputs = own[:_OWN_SAMPLES] or built_in[:: max(1, len(built_in) // _BUILT_IN_SAMPLES)]
+    own = own if len(own) >= _FEWEST_OWN else []
+    inputs = own or built_in[:: max(1, len(built_in) // _BUILT_IN_SAMPLES)]
     try:
         name = origin["model"] if origin["revision"] else source.folder / origin["model"]
         original = load(name, task=model.task, threads=threads, max_length=model.max_length)

@@ -2,15 +2,16 @@
 
 import logging
 import math
-from collections.abc import Sequence
+import random
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
-from functools import partial
 from typing import Any
 
 import taskzoo
 from taskzoo import Data, Engine, EngineRequest, Export, InputError, Measure, Model, Network, Scores, TextEncoder
 from taskzoo.lineage import agreement, change, drop, shown, values
 from taskzoo.shrinking import ShrinkRequest
+from taskzoo_export.shrink.feeding import Feed, take
 from taskzoo_export.shrink.planning import Plan, Work
 from taskzoo_export.shrink.texts import Texts
 
@@ -18,7 +19,7 @@ log = logging.getLogger("taskzoo")
 
 _HELD_OUT, _OTHER, _TIMED = 0.03, 0.012, 0.003
 """The share of the time that one pass of the original over each sample takes."""
-_FEWEST = 24
+_FEWEST, _MOST_TIMED_TOKENS = 24, 8192
 _NEAR = 0.9
 """A speed-up within this share of the one asked for is within the noise of timing."""
 
@@ -88,8 +89,11 @@ class Judge:
             seen += self._original.observe(inputs[len(seen) : len(seen) + more])
         return inputs[: len(seen)], seen
 
-    def report(self, plan: Plan, shrunk: Model, built_in: Sequence[Any]) -> dict[str, Any]:
+    def report(self, plan: Plan, reopened: Export, feeds: Iterator[Feed]) -> dict[str, Any]:
+        """`feeds` are of the held-out text."""
         work, request = self._work, self._work.request
+        shrunk = model_of(request, reopened, reopened.network)
+        built_in = random.Random(0).sample(list(reopened.samples), len(reopened.samples))
         log.info("Comparing with the original on held-out text")
         inputs, expected = self._observe(self._texts.held_out, _HELD_OUT)
 
@@ -97,8 +101,8 @@ class Judge:
             first, *rest = agreement(model, expected, model.observe(inputs))
             return [replace(first, limit=self._floor), *rest]
 
-        timed = inputs[: math.ceil(len(inputs) * _TIMED / _HELD_OUT)]
-        before, after = work.clock.race([partial(each.observe, timed) for each in (self._original, shrunk)])
+        timed = take(feeds, min(_TIMED * work.seconds / plan.costs.whole, _MOST_TIMED_TOKENS))
+        before, after = work.clock.race([self._described.network, reopened.network], timed)
         measures, metric = measured(shrunk), self._metric("the shrunk model", shrunk)
         others, far = self._observe(self._texts.other or built_in, _OTHER)
         final = self._point(plan, -1, "distilled", measures[0], metric) | {"speedup": before / after}
@@ -113,8 +117,7 @@ class Judge:
         curve[-2]["speedup"] = final["speedup"]
         report = {
             "passed": final["passed"],
-            "speed": {"asked": request.speedup, "speedup": before / after, "before": len(timed) / before}
-            | {"after": len(timed) / after},
+            "speed": {"asked": request.speedup, "speedup": before / after, "before": 1 / before, "after": 1 / after},
             "held_out": {"inputs": len(inputs), "agreement": values(measures), "metric": metric},
             "other_domain": {
                 "text": "your" if self._texts.other else "built-in",

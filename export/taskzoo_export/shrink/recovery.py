@@ -9,6 +9,7 @@ from itertools import count, islice
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from taskzoo import ModelError
 from taskzoo.fitting.progress import duration
@@ -27,9 +28,11 @@ _TOKENS_FOR_A_UNIT = 64
 """More than this hardly improves a refit."""
 _REFIT_BYTES = 2e9
 _MOST_EPOCHS = 10
-_RATE, _RATE_WIDTH = 7e-5, 768
-"""Adam's rate for hidden states of this width. Narrower ones take more."""
+_RATE, _RATE_WIDTH = 2.5e-5, 768
+"""Adam's rate for hidden states of this width. Narrower ones take more, up to 8 times as much at half the width."""
 _WARM_UP_STEPS = 8
+_SETBACK, _SLOWER = 1.15, 0.25
+"""Once the error is so many times the best, training goes back to the best weights at this share of its rate."""
 _CHECK_S, _CHECKS = (20, 120), 4
 """The least and the most seconds between two validations and saves, and how many are wanted."""
 _LOG_S = 15
@@ -46,6 +49,7 @@ class Progress:
     """How many the steps have used."""
     best_step: int = 0
     best_error: float = math.inf
+    setbacks: int = 0
 
 
 def recover(work: Work, plan: Plan, feeds: Iterator[Feed], until: float, step_tokens: int) -> tuple[Student, Any]:
@@ -72,6 +76,7 @@ def recover(work: Work, plan: Plan, feeds: Iterator[Feed], until: float, step_to
         "tokens": _tokens(lessons),
         "steps": progress.steps,
         "best_step": progress.best_step,
+        "setbacks": progress.setbacks,
         "error_refitted": float(run.initial[-1]),
         "error_distilled": progress.best_error,
     }
@@ -114,7 +119,7 @@ class _Distilling:
         self._work, self._student, self._validation = work, student, validation
         parameters = list(student.layers.requires_grad_().parameters())
         self._adam = torch.optim.Adam(parameters, betas=(0.9, 0.98), fused=True)
-        self._rate = _RATE * min((_RATE_WIDTH / validation[0].sum(work.anatomy.depth - 1).shape[2]) ** 1.5, 8)
+        self._rate = _RATE * min((_RATE_WIDTH / validation[0].sum(work.anatomy.depth - 1).shape[2]) ** 3, 8)
         if state:
             self._adam.load_state_dict(state["adam"])
             self.progress, self.best = Progress(**state["progress"]), state["best"]
@@ -125,7 +130,7 @@ class _Distilling:
         if not self.initial.isfinite().all():
             raise ModelError("The model's hidden states are NaN or infinite. Its weights are damaged or overflowed.")
         self.progress = Progress(work.clock(), work.clock())
-        self._keep_if_best(float(self.initial[-1]))
+        self._review(self.initial)
 
     def train(self, lessons: Sequence[Lesson], until: float, step_tokens: int) -> None:
         clock, progress = self._work.clock, self.progress
@@ -135,18 +140,19 @@ class _Distilling:
         try:
             while (now := clock()) < until and progress.lessons < total:
                 done = max((now - progress.began) / (until - progress.began), progress.lessons / total)
-                loss = self._step(stream, step_tokens, (1 - done) * min((progress.steps + 1) / _WARM_UP_STEPS, 1))
+                loss = self._backward(stream, step_tokens)
+                self._step((1 - done) * min((progress.steps + 1) / _WARM_UP_STEPS, 1))
                 if now - logged > _LOG_S:
                     log.info("Distilling: step %d, loss %.3f, %s left", progress.steps, loss, _left(self._work))
                     logged = now
                 if now - checked > check_s and until - now > check_s / 2:
-                    self._keep_if_best(float(self._student.mean_errors(self._validation)[-1]))
+                    self._review(self._student.mean_errors(self._validation))
                     checked = clock()
         except KeyboardInterrupt:
             self._save()
             raise
         if progress.steps > last_step:
-            self._keep_if_best(float(self._student.mean_errors(self._validation)[-1]))
+            self._review(self._student.mean_errors(self._validation))
 
     def _stream(self, lessons: Sequence[Lesson]) -> Iterator[Lesson]:
         """The newest first, which the refit may not have seen; then shuffled for each epoch."""
@@ -159,25 +165,32 @@ class _Distilling:
                 self.progress.lessons += 1
                 yield lesson
 
-    def _step(self, stream: Iterator[Lesson], step_tokens: int, rate_share: float) -> float:
+    def _backward(self, stream: Iterator[Lesson], step_tokens: int) -> float:
         tokens, total = 0, 0.0
         while 2 * tokens < step_tokens:
             lesson = next(stream)
             loss = objective(self._student.errors(lesson), self.initial) * tokens_in(lesson.feed)
             torch.autograd.backward(loss / step_tokens)
             tokens, total = tokens + tokens_in(lesson.feed), total + float(loss.detach())
-        self._adam.param_groups[0]["lr"] = self._rate * rate_share
+        return total / tokens
+
+    def _step(self, rate_share: float) -> None:
+        self._adam.param_groups[0]["lr"] = self._rate * _SLOWER**self.progress.setbacks * rate_share
         self._adam.step()
         self._adam.zero_grad()
         self.progress.steps += 1
-        return total / tokens
 
-    def _keep_if_best(self, error: float) -> None:
-        progress = self.progress
-        log.info("  error on validation text: %.4g", error)
+    def _review(self, errors: Tensor) -> None:
+        progress, error = self.progress, float(errors[-1])
+        log.info("  error on validation text: %.4g in the output, %.4g in hidden states", error, errors[:-1].mean())
         if error < progress.best_error:
             progress.best_error, progress.best_step = error, progress.steps
             self.best = {name: each.clone() for name, each in self._student.layers.state_dict().items()}
+        elif not error < _SETBACK * progress.best_error:
+            log.info("  going back to step %d, with a lower rate", progress.best_step)
+            self._student.layers.load_state_dict(self.best)
+            self._adam.state.clear()
+            progress.setbacks += 1
         self._save()
 
     def _save(self) -> None:

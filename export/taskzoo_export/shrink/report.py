@@ -23,7 +23,7 @@ _BLUE, _GREY, _RED = "#1f6feb", "#8a939e", "#cf222e"
 def rows(report: Any) -> list[tuple[str, ...]]:
     speed, size = report["speed"], report["size"]
     found = [
-        ("Inputs a second, PyTorch fp32", f"{speed['before']:.1f}", f"{speed['after']:.1f}", f"{speed['speedup']:.2f}x")
+        ("Tokens a second, PyTorch fp32", f"{speed['before']:.0f}", f"{speed['after']:.0f}", f"{speed['speedup']:.2f}x")
     ]
     for name, key, divisor in (
         ("Layers", "layers", 1),

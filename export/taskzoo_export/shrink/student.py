@@ -11,8 +11,6 @@ from taskzoo_export.shrink.lessons import Lesson
 from taskzoo_export.shrink.losses import Loss
 from taskzoo_export.shrink.survey import Ranking
 
-_OUTPUT_WEIGHT = 1.0
-
 
 class Student:
     """Layers of a shape, between the original's embeddings and its head."""
@@ -54,4 +52,4 @@ def objective(errors: Tensor, initial: Tensor) -> Tensor:
     # A layer that starts almost exact must stay free to move for the sake of the others.
     hidden = errors[:-1] / initial[:-1].clamp(min=float(initial[:-1].median()) / 2 + 1e-12)
     # The logarithm keeps a rare batch with a wrong answer from outweighing all others.
-    return hidden.mean() + _OUTPUT_WEIGHT * shares[-1].log1p()
+    return hidden.mean() + shares[-1].log1p()

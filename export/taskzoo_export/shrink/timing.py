@@ -2,9 +2,8 @@
 
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 
@@ -17,7 +16,7 @@ _ROUNDS = 3
 _SHORTEST_S = 0.02
 _NARROWEST = 8
 """No shape has less than one in so many of the units."""
-_WIDTH_SHARES = (0.85, 0.55, 0.3)
+_WIDTH_SHARES = (0.75, 0.45, 0)
 """Of the original's width: round these lie the shapes that are tried."""
 
 
@@ -41,17 +40,20 @@ class Clock:
     def set(self, seconds: float) -> None:
         self._start = self._now() - seconds
 
-    def race(self, runs: Sequence[Callable[[], object]]) -> list[float]:
-        """The seconds of each. They take turns, and each is compared with the first in the same round."""
-        rounds = [[self._time(run) for run in runs] for _ in range(_ROUNDS)]
+    def race(self, networks: Sequence[Network], feeds: Sequence[Feed]) -> list[float]:
+        """Each one's seconds for a token. They take turns, and each is compared with the first in the same round."""
+        runs = [Forward(each) for each in networks]
+        rounds = [[self._time(run, feeds) for run in runs] for _ in range(_ROUNDS)]
         first = statistics.median(each[0] for each in rounds)
         return [first * statistics.median(each[index] / each[0] for each in rounds) for index in range(len(runs))]
 
-    def _time(self, run: Callable[[], object]) -> float:
+    @torch.no_grad()
+    def _time(self, run: Forward, feeds: Sequence[Feed]) -> float:
         start, count = self(), 0
         while not count or self() - start < _SHORTEST_S:
-            run()
-            count += 1
+            for feed in feeds:
+                run(*feed)
+                count += tokens_in(feed)
         return (self() - start) / count
 
 
@@ -69,16 +71,10 @@ class Costs:
 
     @classmethod
     def measure(cls, anatomy: Anatomy, feeds: Sequence[Feed], clock: Clock) -> "Costs":
-        @torch.no_grad()
-        def run(network: Network) -> None:
-            for feed in feeds:
-                Forward(network)(*feed)
-
         depth, width = anatomy.depth, anatomy.width
         shapes = [Shape(tuple(range(depth)), max(1, width // 4)), Shape((0,), width)]
         networks = [anatomy.network, *(anatomy.assemble(shape, anatomy.blank(shape)) for shape in shapes)]
-        tokens = sum(map(tokens_in, feeds))
-        whole, narrow, single = (each / tokens for each in clock.race([partial(run, each) for each in networks]))
+        whole, narrow, single = clock.race(networks, feeds)
         # The bounds matter only for a model so small that the timings are mostly noise.
         layer = min(max(whole - single, 0.1 * whole) / (depth - 1), whole / depth) if depth > 1 else whole
         unit = min(max(whole - narrow, 0) / depth / max(width - shapes[0].width, 1), 0.9 * layer / width)

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import random
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -84,13 +83,12 @@ def _run(request: ShrinkRequest, texts: Texts, folder: Path) -> dict[str, Any]:
             f"The shrunk checkpoint opens with other settings than {request.source.name}, and so answers otherwise. "
             f"The task '{request.found.plugin.name}' must write what it knows by name alone, with Distillation.files."
         )
-    built_in = random.Random(0).sample(list(described.samples), len(described.samples))
-    judged = judge.report(plan, model_of(request, reopened, reopened.network), built_in)
+    judged = judge.report(plan, reopened, feeds(texts.held_out))
     sides = {"before": described, "after": reopened}
     report = {
         "task": request.found.plugin.name,
         "source": request.source.name,
-        "origin": origin_of(request.source, request.output),
+        "origin": origin_of(request.source, request.output if judged["passed"] else result),
         **judged,
         "caution": distillation.caution,
         "size": {
