@@ -2,7 +2,7 @@
 
 A figure is the median milliseconds from token ids on the host to the network's output on the host, over interleaved
 rounds. For generation it is a prompt of that length and 32 greedy tokens. Quality is the task's own measure of
-agreement with its library in fp32, on the gate's text; for a compiled decoder it is that of the same modules uncompiled.
+agreement with its library in fp32, on the gate's text; for a compiled decoder, that of its modules uncompiled.
 Bundles are exported on first use and kept in .work/targets.
 """
 
