@@ -11,8 +11,7 @@ from taskzoo.samples.selections import fewer_gate_texts
 from taskzoo.stock import Stock
 from taskzoo.windowing import overlap_of
 from taskzoo_ner.predict import Input, text_of
-from taskzoo_ner.settings import USUAL_LENGTH as USUAL_LENGTH
-from taskzoo_ner.settings import settings_of
+from taskzoo_ner.settings import USUAL_LENGTH, settings_of
 
 AUTO_CLASS = "AutoModelForTokenClassification"
 

@@ -10,7 +10,7 @@ from taskzoo.pretrained import open_pretrained, tokenizer_json
 from taskzoo.samples.selections import calibration_questions, gate_questions
 from taskzoo.stock import Stock
 from taskzoo_qa.predict import Input, QaOptions, reading_of
-from taskzoo_qa.settings import USUAL_LENGTH as USUAL_LENGTH
+from taskzoo_qa.settings import USUAL_LENGTH
 from taskzoo_qa.spans import best_answers
 
 AUTO_CLASS = "AutoModelForQuestionAnswering"
