@@ -11,6 +11,7 @@ import multiprocessing
 import random
 import re
 import resource
+import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -131,6 +132,7 @@ def race(name, options):
                 results[side].append(apart(contend, side, case, base, files, Path(folder, "out"), seed, options))
     rates = [len(train) / mean(seconds for seconds, _ in each) for each in results.values()]
     ratio = rates[1] / rates[0]
+    print(f"{name}: {rates[0]:.2f} and {rates[1]:.2f} examples a second", file=sys.stderr, flush=True)
     row = [name, f"{len(train):,}", *(f"{x:.1f}" for x in rates), f"{ratio:.2f}x", f"{case.wanted:g}x"]
     row.append("met" if ratio >= case.wanted else "missed")
     if options.scored:
