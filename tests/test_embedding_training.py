@@ -149,7 +149,7 @@ def test_each_loss_learns(base, nli_file, tmp_path, options):
 
 
 def test_softmax_learns_the_labels(base, nli_file, tmp_path):
-    result = taskzoo.train("embedding", nli_file, tmp_path / "out", base=base, loss="softmax", epochs=50, **QUICKLY)
+    result = taskzoo.train("embedding", nli_file, tmp_path / "out", base=base, loss="softmax", epochs=90, **QUICKLY)
     assert result.loss < 0.5  # Guessing between the two labels gives 0.69.
 
 
