@@ -5,10 +5,10 @@ import torch
 import transformers
 
 import taskzoo
-from kits import QUICKLY, TRIPS, write_jsonl
 from scripted import scripted_model
 from taskzoo import Data, InputError, ModelError, TruncationWarning
 from taskzoo.testing import tiny_checkpoint
+from taskzoo.testing.kit import QUICKLY, TRIPS, write_jsonl
 from taskzoo_classification.data import read_examples
 
 QUERY, DOCUMENTS = "why ice floats", ["Buses run hourly.", "Ice is less dense than water."]

@@ -102,7 +102,7 @@ def test_an_id_past_the_table_is_refused_and_the_device_lives_on():
 
 @pytest.mark.parametrize("task", ["classification", "mlm", "ner", "qa"])
 def test_a_task_trains_on_the_gpu_and_agrees_with_the_cpu(task, tmp_path):
-    kit = import_module(f"kits.{task}").kit(tmp_path)
+    kit = import_module(f"taskzoo_{task}.kit").make_kit(tmp_path)
     trained = taskzoo.train(task, kit.data, tmp_path / "out", base=kit.base, device="cuda", **kit.train_options)
     on_cpu, on_gpu = taskzoo.load(trained), taskzoo.load(trained, device="cuda")
     assert on_gpu.pipeline.engine.mode.endswith("fp16")

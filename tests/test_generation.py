@@ -14,9 +14,9 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import generation
 
-from kits import write_jsonl
 from taskzoo import Data, DataError, Decoder, HostLogits, InputError, Model, ModelError, Scheduler, TextEncoder
 from taskzoo.host import Host
+from taskzoo.testing.kit import write_jsonl
 from taskzoo_generation.data import read_examples, read_samples
 from taskzoo_generation.pieces import Detokenizer
 from taskzoo_generation.prompts import Pair, Target

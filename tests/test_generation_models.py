@@ -12,10 +12,10 @@ import transformers
 from click.testing import CliRunner
 
 import taskzoo
-from kits import QUICKLY, write_jsonl
-from kits.generation import tiny_decoder
 from taskzoo import Feed, InputError, ModelError, Rows
 from taskzoo.cli.run import run
+from taskzoo.testing import tiny_decoder
+from taskzoo.testing.kit import QUICKLY, write_jsonl
 from taskzoo_generation.prompts import Pair
 
 FAMILIES = {

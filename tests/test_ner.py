@@ -7,10 +7,10 @@ import pytest
 from rich.console import Console
 
 import taskzoo
-from kits import QUICKLY, write_jsonl
 from scripted import scripted_model
 from taskzoo import Data, DataError, InputError
 from taskzoo.testing import tiny_checkpoint
+from taskzoo.testing.kit import QUICKLY, write_jsonl
 from taskzoo_ner.data import read_corpus, read_samples
 from taskzoo_ner.tags import chunks, part_of
 

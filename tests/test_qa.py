@@ -6,10 +6,10 @@ import pytest
 from click.testing import CliRunner
 
 import taskzoo
-from kits import QUICKLY, write_jsonl
 from scripted import scripted_model
 from taskzoo import Data, DataError, InputError, ModelError, TruncationWarning
 from taskzoo.testing import tiny_checkpoint
+from taskzoo.testing.kit import QUICKLY, write_jsonl
 from taskzoo_qa.data import read_examples
 from taskzoo_qa.spans import best_answers
 
