@@ -72,12 +72,14 @@ class Costs:
     @classmethod
     def measure(cls, anatomy: Anatomy, feeds: Sequence[Feed], clock: Clock) -> "Costs":
         depth, width = anatomy.depth, anatomy.width
-        shapes = [Shape(tuple(range(depth)), max(1, width // 4)), Shape((0,), width)]
-        networks = [anatomy.network, *(anatomy.assemble(shape, anatomy.blank(shape)) for shape in shapes)]
+        every = tuple(range(depth))
+        shapes = [Shape(every, width), Shape(every, max(1, width // 4)), Shape((0,), width)]
+        # The whole is a copy too, so that all three have their weights in the same kind of memory.
+        networks = [anatomy.assemble(shape, anatomy.blank(shape)) for shape in shapes]
         whole, narrow, single = clock.race(networks, feeds)
         # The bounds matter only for a model so small that the timings are mostly noise.
         layer = min(max(whole - single, 0.1 * whole) / (depth - 1), whole / depth) if depth > 1 else whole
-        unit = min(max(whole - narrow, 0) / depth / max(width - shapes[0].width, 1), 0.9 * layer / width)
+        unit = min(max(whole - narrow, 0) / depth / max(width - shapes[1].width, 1), 0.9 * layer / width)
         return cls(depth, width, whole - depth * layer, layer - unit * width, unit)
 
     def of(self, depth: int, width: int) -> float:
