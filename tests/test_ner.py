@@ -230,3 +230,12 @@ def test_a_narrow_pass_on_few_entities_does_not_count(count, flips, passed):
     f1, bound = model.pipeline.agreement([same] * count, [other] * flips + [same] * (count - flips))
     assert f1.value == pytest.approx(1 - flips / count)
     assert (f1.passed, bound.passed) == (True, passed)
+
+
+def test_a_tagger_trained_on_words_tags_the_punctuation_of_raw_text(tmp_path):
+    words, tags = ["Ola", "left", "(", "Oslo", ")", "today", "."], ["N", "V", "OPEN", "N", "CLOSE", "ADV", "STOP"]
+    records = [{"tokens": words[n % 3 :], "tags": tags[n % 3 :]} for n in range(48)]
+    base = tiny_checkpoint(tmp_path / "base", "roberta")
+    tuned = taskzoo.train("ner", write_jsonl(tmp_path / "a.jsonl", records), tmp_path / "a", base=base, **QUICKLY)
+    for found in taskzoo.load(tuned).predict(["Ola left (Oslo) today.", words]):
+        assert [(each.text, each.label) for each in found] == list(zip(words, tags, strict=True))

@@ -1,6 +1,8 @@
 """Fine-tuning a token classifier on the first piece of each word."""
 
 import logging
+import re
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +22,8 @@ from taskzoo_ner.settings import USUAL_LENGTH
 from taskzoo_ner.tags import OUTSIDE
 
 log = logging.getLogger("taskzoo")
+
+_UNTYPED_SPACE = re.compile(r"(?<=\w) (?=[.,;:!?%…)\]}]+(?: |$)|['’]s\b)|(?<=[(\[{¿¡]) (?=\w)")
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,8 @@ def train_tagger(request: TrainRequest) -> float:
 
 
 def _tagged(encoder: TextEncoder, examples: Sequence[Example], plain: bool) -> _Tagged:
+    # A byte-level tokenizer tells "." from " .", and a tagger is given both raw texts and lists of words.
+    examples = [_as_typed(each) if number % 2 else each for number, each in enumerate(examples)]
     texts = [text_of(each.input) for each in examples]
     encodings = encoder.encode(texts)
     windows = Windows.of(encoder, [each.ids for each in encodings])
@@ -66,6 +72,16 @@ def _tagged(encoder: TextEncoder, examples: Sequence[Example], plain: bool) -> _
         tags |= {place: tag for place, tag in zip(places, word_tags, strict=True) if tag}
         unreachable += missed
     return _Tagged(windows.rows, tags, unreachable)
+
+
+def _as_typed(example: Example) -> Example:
+    """A list of words as a text with its punctuation set close."""
+    if isinstance(example.input, str):
+        return example
+    text = text_of(example.input)
+    gone = [match.start() for match in _UNTYPED_SPACE.finditer(text)]
+    spans = [(a - bisect_left(gone, a), b - bisect_left(gone, b), label) for a, b, label in example.spans]
+    return Example(_UNTYPED_SPACE.sub("", text), spans)
 
 
 def _examples(base: Pretrained, part: _Tagged, ids: Mapping[str, int]) -> list[Mapping[str, Any]]:
