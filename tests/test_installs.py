@@ -169,7 +169,7 @@ def train_job(fresh, checkpoint, *flags):
 
 def decoder_job(fresh, checkpoint):
     """Adapters and a cache take other parts of the libraries than an encoder does."""
-    from kits.generation import tiny_decoder
+    from taskzoo.testing import tiny_decoder
 
     base, data = tiny_decoder(fresh.folder / "decoder"), fresh.write("trips.txt", "Ola left Oslo.\n" * 8)
     fresh.taskzoo("train", "generation", "--base", base, "--data", data, "-o", "tuned", "--lora-rank", 2)
