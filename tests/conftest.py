@@ -1,3 +1,4 @@
+import logging
 import shutil
 import subprocess
 import sys
@@ -22,6 +23,14 @@ socket.socket.connect = socket.getaddrinfo = refuse
 from taskzoo.cli import main
 main()
 """
+
+
+@pytest.fixture(autouse=True)
+def fresh_log():
+    """A command that ran in this process leaves its own handler and level behind."""
+    log = logging.getLogger("taskzoo")
+    log.handlers, log.propagate = [], True
+    log.setLevel(logging.NOTSET)
 
 
 @pytest.fixture

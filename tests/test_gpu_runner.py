@@ -2,7 +2,6 @@
 
 import gc
 import json
-import logging
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -187,7 +186,6 @@ def test_with_a_gpu_the_gate_runs_on_the_engine(gpu, tmp_path):
 
 
 def test_on_the_cpu_a_gpu_bundle_says_so(caplog):
-    logging.getLogger("taskzoo").propagate = True
     taskzoo.load(exported("ner", "tensorrt", "fp32"))
     assert "--device cuda" in caplog.text
 

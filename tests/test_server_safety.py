@@ -112,8 +112,7 @@ def test_a_body_is_not_waited_for_if_too_large_or_too_slow(server, monkeypatch):
     assert server("/embed", b"{", Content_Length="9").status == 408
 
 
-def test_no_text_reaches_the_log(caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("taskzoo"), "propagate", True)
+def test_no_text_reaches_the_log(caplog):
     caplog.set_level(logging.DEBUG)
     with serving({"m": embedder(), "chat": writer()}) as server:
         assert "secret" not in server("/models/m", {"inputs": "secret !"}).body["error"]

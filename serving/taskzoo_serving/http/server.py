@@ -60,6 +60,7 @@ class Server:
         try:
             self._socket = socket.create_server((address, port), family=_family(address), backlog=2048)
         except OSError as error:
+            service.close()
             cause = os.strerror(error.errno) if error.errno else error
             raise InputError(f"Cannot listen on {address}, port {port}: {cause}. Choose another --port.") from None
         # Connections inherit this. Without it, asyncio's own loop lets a reply's body wait 40 ms for an ACK.
