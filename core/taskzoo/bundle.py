@@ -99,7 +99,7 @@ def file_hash(path: Path) -> str:
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     content = asdict(manifest)
-    (folder / MANIFEST).write_text(json.dumps({**content, "checksum": _checksum(content)}, indent=1), "utf-8")
+    (folder / MANIFEST).write_text(json.dumps({**content, "checksum": json_hash(content)}, indent=1), "utf-8")
 
 
 def check_replaceable(destination: Path) -> None:
@@ -164,8 +164,8 @@ def engine_note(manifest: Manifest) -> str:
     )
 
 
-def _checksum(content: dict[str, Any]) -> str:
-    """Shows damage to the settings, which change answers as surely as the weights do."""
+def json_hash(content: Any) -> str:
+    """In a manifest it shows damage to the settings, which change answers as surely as the weights do."""
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
@@ -191,6 +191,6 @@ def _read_manifest(folder: Path) -> Manifest:
             raise BundleError(f"{path} is damaged: '{each.name}' is missing or not valid. {_REMEDY}")
     if outside := [name for name in content["files"] if Path(name).anchor or ".." in Path(name).parts]:
         raise BundleError(f"{path} lists '{outside[0]}', which is outside the bundle. {_REMEDY}")
-    if checksum != _checksum(content):
+    if checksum != json_hash(content):
         raise BundleError(f"{path} was changed after the export. {_REMEDY}")
     return Manifest(**{each.name: content[each.name] for each in fields(Manifest)})

@@ -13,7 +13,7 @@ from taskzoo_export.graph import RUNTIME_DOMAIN, Builder, constant_of, input_of,
 from taskzoo_export.passes import PRODUCT, Product, tidy
 from taskzoo_export.plan import GELU_FLOOR, Scheme, weight_steps
 
-_SMALLEST_TABLE_ROWS = 4096
+SMALLEST_TABLE_ROWS = 4096
 """Position and type tables are small, and add to every token, so they stay exact."""
 
 _Shared = dict[tuple[object, int], ir.Value]
@@ -44,7 +44,7 @@ def lower(
                 table is not None
                 and table.dtype == np.float32
                 and table.ndim == 2
-                and len(table) >= _SMALLEST_TABLE_ROWS
+                and len(table) >= SMALLEST_TABLE_ROWS
             ):
                 replace(node.outputs[0], _small_table(build, table, input_of(node, 1), precision))
         elif node.op_type == "Gelu" and precision == "int8":

@@ -15,13 +15,11 @@ with needs_extra("export", "Exporting"):
     from taskzoo_export.graph import save
     from taskzoo_export.lower import lower
     from taskzoo_export.passes import simplify
-    from taskzoo_export.plan import choices, ladder
+    from taskzoo_export.plan import MAX_INT8_CANDIDATES, choices, ladder
     from taskzoo_export.stepwise import lower_decoder, priced, weighing_by_kl
     from taskzoo_export.trace import trace
 
 log = logging.getLogger("taskzoo")
-
-MAX_INT8_CANDIDATES = 9
 
 
 class OnnxTarget:

@@ -11,6 +11,8 @@ from torch import Tensor
 from taskzoo_export.calibrate import Statistics
 from taskzoo_export.passes import Product
 
+MAX_INT8_CANDIDATES = 9
+"""The most plans of a `ladder` that a target offers the gate."""
 GELU_FLOOR = 0.171
 """GELU is never below minus this."""
 

@@ -155,10 +155,14 @@ class GenerationPipeline(Pipeline):
                 table.add_row(Text(str(prompt)), Text(each.text), each.finish_reason, str(each.completion_tokens))
         return table
 
-    def _writings(self, prompt: Prompt, options: GenerationOptions) -> list[Writing]:
+    def tokens(self, prompt: Prompt, options: GenerationOptions) -> Sequence[int]:
+        """Of a checked prompt. One that cannot run is refused."""
         if options.chat and isinstance(prompt, str):
             prompt = [{"role": "user", "content": prompt}]
-        tokens, encoder = self.prompts.fitting(prompt), self.encoder
+        return self.prompts.fitting(prompt)
+
+    def _writings(self, prompt: Prompt, options: GenerationOptions) -> list[Writing]:
+        tokens, encoder = self.tokens(prompt, options), self.encoder
         return [
             Writing(tokens, options, sample, encoder.tokenizer, self.settings["end_ids"], encoder.max_length)
             for sample in range(options.num_samples)

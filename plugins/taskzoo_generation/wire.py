@@ -87,8 +87,7 @@ class GenerationWire(Wire):
         for index, item in enumerate(request.items):
             try:
                 prompts.append(self._pipeline.check(item))
-                as_chat = options.chat and isinstance(item, str)
-                tokens = self._pipeline.prompts.fitting([{"role": "user", "content": item}] if as_chat else prompts[-1])
+                tokens = self._pipeline.tokens(prompts[-1], options)
             except InputError as error:
                 raise InputError(f"Input {index}: {error}") from None
             longest = max(longest, min(len(tokens) + new_tokens, self.model.max_length))

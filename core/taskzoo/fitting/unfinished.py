@@ -11,6 +11,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from taskzoo.bundle import file_hash
 from taskzoo.data import Data
 from taskzoo.data.arrow import HUB_PREFIX
 from taskzoo.data.files import STDIN, reading, split_sheet
@@ -114,8 +115,8 @@ def folder_digest(folder: Path) -> str:
 def _file_digest(path: Path) -> bytes:
     if path.is_dir():
         return folder_digest(path).encode()
-    with reading(str(path)), path.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").digest()
+    with reading(str(path)):
+        return bytes.fromhex(file_hash(path))
 
 
 def _prepare(folder: Path, identity: dict[str, Any], resume: bool, overwrite: bool) -> None:

@@ -51,7 +51,7 @@ def batches(
         recorder.seen.clear()
         for first in range(0, len(pool), _CHUNK):
             model.observe(pool[first : first + _CHUNK])
-        feeds = list(_feeds(network, _joined(recorder.seen, network), batch_tokens)) if recorder.seen else []
+        feeds = list(_feeds(network, Rows.joined(recorder.seen), batch_tokens)) if recorder.seen else []
         shuffler.shuffle(feeds)
         yield from feeds
 
@@ -69,13 +69,3 @@ def take(feeds: Iterator[Feed], tokens: float, least: int = 1) -> list[Feed]:
 def _feeds(network: Network, rows: Rows, batch_tokens: int) -> Iterator[Feed]:
     for batch in equal_length_batches(rows, network.axis, batch_tokens):
         yield tuple(torch.from_numpy(batch.feed[name]).to(network.backbone.device) for name in network.inputs)
-
-
-def _joined(parts: Sequence[Rows], network: Network) -> Rows:
-    names = [name for name in network.inputs if name != "positions"]
-    tokens = {name: np.concatenate([each.tokens[name] for each in parts]) for name in names}
-    rows = Rows(np.concatenate([each.lengths for each in parts]), tokens)
-    if network.axis != "position":
-        return rows
-    offsets = np.cumsum([0, *(each.lengths.sum() for each in parts[:-1])])
-    return rows.at(np.concatenate([each.positions + offset for each, offset in zip(parts, offsets, strict=True)]))

@@ -15,14 +15,13 @@ from taskzoo_export.calibrate import measure_products
 from taskzoo_export.graph import Builder, input_of, replace
 from taskzoo_export.lower import quantise
 from taskzoo_export.passes import PRODUCT, Product, simplify, tidy
-from taskzoo_export.plan import Scheme, ladder, symmetric_choices
+from taskzoo_export.plan import MAX_INT8_CANDIDATES, Scheme, ladder, symmetric_choices
 from taskzoo_export.standard import half, overflow
 from taskzoo_export.standard.past import mask_causally
 from taskzoo_export.trace import trace
 
 log = logging.getLogger("taskzoo")
 
-MAX_INT8_CANDIDATES = 9
 
 _Schemes = Sequence[tuple[Scheme, Tensor] | None]
 

@@ -11,6 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from taskzoo_export.graph import Builder, constant_of, input_of, producer
+from taskzoo_export.lower import SMALLEST_TABLE_ROWS
 from taskzoo_export.passes import tidy
 
 FLOAT, HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
@@ -18,7 +19,6 @@ LARGEST = 65504 / 2
 """Half of what fp16 holds, which leaves room for text unlike the gate's."""
 
 _SMALLEST_FACTOR = 1e-3
-_SMALLEST_TABLE_ROWS = 4096
 _NORMS = {"LayerNormalization", "RMSNormalization"}
 # Worth fp16 only where their inputs already are.
 _FOLLOWING = {
@@ -53,7 +53,7 @@ def plan(graph: ir.Graph, half_norms: bool, too_large: frozenset[str] = frozense
         floats = _floats(node.inputs)
         constants = [array for each in floats if (array := constant_of(each)) is not None]
         computed = [each for each in floats if constant_of(each) is None]
-        lookup = node.op_type == "Gather" and bool(constants) and len(constants[0]) >= _SMALLEST_TABLE_ROWS
+        lookup = node.op_type == "Gather" and bool(constants) and len(constants[0]) >= SMALLEST_TABLE_ROWS
         heavy = node.op_type == "Attention" or (node.op_type in ("MatMul", "Gemm") and bool(constants))
         follows = node.op_type in following and bool(computed) and rounded.issuperset(computed)
         if (lookup or heavy or follows) and all(map(_fits, constants)) and too_large.isdisjoint(_names(node)):

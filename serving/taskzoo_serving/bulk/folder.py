@@ -5,7 +5,6 @@
 .taskzoo/shards/       for each output file, a hash of the job and its input, and its counts
 """
 
-import hashlib
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,6 +17,7 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from taskzoo import OutputError
+from taskzoo.bundle import json_hash
 from taskzoo_serving.bulk.shards import Shard
 from taskzoo_serving.bulk.worker import Results
 
@@ -44,7 +44,7 @@ class Tally:
 
 
 def fingerprint(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+    return json_hash(value)[:32]
 
 
 @contextmanager

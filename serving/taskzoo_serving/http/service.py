@@ -7,10 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import orjson
-
 from taskzoo import Axis, Decoder, InputError, Model, counting
-from taskzoo.bundle import PROBES, Bundle
+from taskzoo.bundle import Bundle
 from taskzoo.model import find
 from taskzoo.options import describe
 from taskzoo.wire import Wire, WireRequest, flag
@@ -43,8 +41,7 @@ class Loaded:
         # A source that was a folder is named without its path, which is no business of clients.
         source = manifest.source["name"] if manifest.source["revision"] else Path(manifest.source["name"]).name
         about = {"source": source, "revision": manifest.source["revision"], "precision": manifest.precision}
-        probes = orjson.loads((path / PROBES).read_bytes())["inputs"]
-        return cls(model, manifest.axis, probes, device, {**about, "target": manifest.target})
+        return cls(model, manifest.axis, found.stored.probes().inputs, device, {**about, "target": manifest.target})
 
 
 class Served:
