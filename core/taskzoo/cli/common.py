@@ -38,9 +38,13 @@ device_flag = click.option("--device", type=click.Choice(["cpu", "cuda"]), defau
 threads_flag = click.option("--threads", type=click.IntRange(1), help="By default, the cores that may be used.")
 max_length_flag = click.option("--max-length", type=click.IntRange(1), help="The most tokens the model reads at once.")
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
-columns_flag = click.option(
-    "--columns", multiple=True, callback=_parse_columns, metavar="NAME=HEADER", help="Which column holds what."
-)
+
+
+def columns_option(name: str, help: str) -> Callable[[F], F]:
+    return click.option(name, multiple=True, callback=_parse_columns, metavar="NAME=HEADER", help=help)
+
+
+columns_flag = columns_option("--columns", "Which column holds what.")
 
 
 def data_flag(help: str, *, required: bool) -> Callable[[F], F]:

@@ -1,5 +1,6 @@
 """Where data comes from, and which reader each source gets."""
 
+import hashlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -74,6 +75,20 @@ class Data:
         """Of a single source: in lower case, without .gz, and "" for hf: and standard input."""
         source = self._only(self.sources)
         return "" if source.startswith(HUB_PREFIX) else suffix_of(source)
+
+    @property
+    def path(self) -> Path | None:
+        """Of a single source: its file or folder, without a sheet's name. None for hf: and standard input."""
+        source = self._only(self.sources)
+        return None if source == STDIN or source.startswith(HUB_PREFIX) else Path(split_sheet(source)[0])
+
+    def digest(self) -> str:
+        """Of a single file: it changes with the content and the sheet, and not with the place. Of hf:, its name."""
+        source = self._only(self.sources)
+        if self.path is None:
+            return source
+        with reading(source), self.path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest() + split_sheet(source)[1]
 
     def records(self, *shapes: Shape) -> Iterator[Record]:
         """Every record of every source, as a stream. For each source, the first shape that fits wins."""
