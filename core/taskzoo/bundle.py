@@ -38,6 +38,11 @@ class Manifest:
     files: dict[str, str]
     """Name to SHA-256."""
 
+    @property
+    def device(self) -> str:
+        """The one that it is made for, and on which it runs unless another is named."""
+        return "cuda" if "engine_checked_on" in self.gate else "cpu"
+
 
 @dataclass(frozen=True)
 class Probes:

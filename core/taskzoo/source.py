@@ -3,7 +3,7 @@
 import json
 import logging
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from taskzoo.errors import ModelError, OutputError
+from taskzoo.untrusted import fits, stays_inside
 from taskzoo.zoo import ZooModel
 
 log = logging.getLogger("taskzoo")
@@ -44,21 +45,41 @@ class Source:
         path = self.folder / name
         try:
             return json.loads(path.read_bytes()) if path.is_file() else None
-        except ValueError as error:
-            raise ModelError(f"{path} is not valid JSON ({error}). Download or save the model again.") from None
+        except (OSError, ValueError, RecursionError) as error:
+            raise self._damaged(name, f"cannot be read as JSON ({error})") from None
+
+    def mapping(self, name: str) -> Mapping[str, Any]:
+        """The object in one of its JSON files; empty if it has no such file."""
+        content = self.json(name)
+        if not isinstance(content, dict | None):
+            raise self._damaged(name, "holds no JSON object")
+        return content or {}
 
     @cached_property
     def config(self) -> Mapping[str, Any]:
         """Its config.json; empty if it has none."""
-        config = self.json("config.json") or {}
-        if not isinstance(config, dict):
-            raise ModelError(f"{self.folder / 'config.json'} holds no JSON object. Download or save the model again.")
-        return config
+        return self.mapping("config.json")
+
+    @cached_property
+    def modules(self) -> Sequence[Mapping[str, Any]]:
+        """What its modules.json lists for sentence-transformers: each one's `type`, and its `path` inside `folder`."""
+        modules = self.json("modules.json") or []
+        if not fits(modules, [{"type": str, "path": str}]):
+            raise self._damaged("modules.json", "is not a list of modules, each with a type and a path")
+        if outside := [each["path"] for each in modules if not stays_inside(each["path"])]:
+            raise self._damaged("modules.json", f"names {outside[0]!r}, which is outside the model's folder")
+        return list(modules)
 
     @property
     def architecture(self) -> str:
         """The transformers class that saved it, such as BertForMaskedLM; empty if it does not say."""
-        return str((self.config.get("architectures") or [""])[0])
+        names = self.config.get("architectures") or [""]
+        if not fits(names, [str]):
+            raise self._damaged("config.json", "has 'architectures' that are not a list of names")
+        return str(names[0])
+
+    def _damaged(self, name: str, fault: str) -> ModelError:
+        return ModelError(f"{self.folder / name} {fault}. Download or save the model again.")
 
 
 @contextmanager
