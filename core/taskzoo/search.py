@@ -77,13 +77,18 @@ class Search:
         return trials, max(eligible, key=lambda trial: trial.verdict.items_per_s) if by_speed else eligible[-1]
 
     def _race(self, target: Target, gate: Gate, exact: Trial, lower: Trial) -> tuple[Trial, Trial]:
-        """Settle a close result by timing the two in turns."""
+        """Settle a close result by timing the two in turns. One round is enough if it bears the gate's order out."""
         if lower.verdict.items_per_s > _CLEAR_LEAD * exact.verdict.items_per_s:
             return exact, lower
         samples = gate.samples[:: max(1, len(gate.samples) // _RACE_SAMPLES)]
         models = [self.model(self.engine(target.engine, trial.folder)) for trial in (exact, lower)]
-        rounds = [[timed(model, samples)[1] for model in models] for _ in range(_RACE_ROUNDS)]
-        ratio = statistics.median(b / a for a, b in rounds)
+        ratios: list[float] = []
+        for _ in range(_RACE_ROUNDS):
+            first, second = (timed(model, samples)[1] for model in models)
+            ratios.append(second / first)
+            if (ratios[0] > 1) == (lower.verdict.items_per_s > exact.verdict.items_per_s):
+                break
+        ratio = statistics.median(ratios)
         base = max(exact.verdict.items_per_s, lower.verdict.items_per_s / ratio)
         return (
             replace(exact, verdict=replace(exact.verdict, items_per_s=base)),

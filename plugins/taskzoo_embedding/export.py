@@ -8,10 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from taskzoo import Export, ExportRequest, Floats, ModelError, Network, calibration_texts, gate_texts
+from taskzoo.padding import within_tokens
 from taskzoo.pretrained import takes_token_types, tokenizer_json
 from taskzoo_embedding.checkpoint import open_checkpoint
 from taskzoo_embedding.predict import gate_prompt
 
+_BATCH_TOKENS = 512
 _AFTER_POOLING = ("Dense", "LayerNorm", "Dropout", "Normalize")
 
 
@@ -64,12 +66,15 @@ class _Reference:
             groups.setdefault(prompt, []).append((index, text.removeprefix(prompt)))
         vectors: dict[int, Floats] = {}
         for prompt, members in groups.items():
-            indexes, texts = zip(*members, strict=True)
-            # Whole vectors, whatever the model's `truncate_dim`.
-            encoded = model.encode(
-                list(texts), prompt=prompt, batch_size=4, truncate_dim=2**31, show_progress_bar=False
-            )
-            vectors.update(zip(indexes, np.asarray(encoded, np.float32), strict=True))
+            # The library groups texts by their characters, which across scripts pads much.
+            cut = model.tokenizer([text for _, text in members], truncation=True, max_length=model.max_seq_length)
+            for chosen in within_tokens([len(ids) for ids in cut["input_ids"]], _BATCH_TOKENS):
+                indexes, texts = zip(*(members[each] for each in chosen), strict=True)
+                # Whole vectors, whatever the model's `truncate_dim`.
+                encoded = model.encode(
+                    list(texts), prompt=prompt, batch_size=len(texts), truncate_dim=2**31, show_progress_bar=False
+                )
+                vectors.update(zip(indexes, np.asarray(encoded, np.float32), strict=True))
         return [vectors[index] for index in range(len(inputs))]
 
     def predict(self, inputs: Sequence[str], batch_size: int) -> object:

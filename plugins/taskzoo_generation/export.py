@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from taskzoo import Export, ExportRequest, Floats, ModelError, Network, calibration_texts, gate_texts
+from taskzoo.padding import within_tokens
 from taskzoo.pretrained import Pretrained, open_pretrained, tokenizer_json
 from taskzoo_generation.checkpoint import AUTO_CLASS, check_cacheable, settings_of
 from taskzoo_generation.predict import OBSERVED_TOKENS
@@ -36,10 +37,8 @@ class _Reference:
 
     def observe(self, inputs: Sequence[Prompt]) -> list[Floats]:
         rows = [self._ids(prompt)[: self._max_length] for prompt in inputs]
-        order, found = sorted(range(len(rows)), key=lambda index: -len(rows[index])), {}
-        while order:
-            size = max(1, _BATCH_TOKENS // len(rows[order[0]]))
-            members, order = order[:size], order[size:]
+        found = {}
+        for members in within_tokens([len(row) for row in rows], _BATCH_TOKENS):
             batch = self._padded([rows[index] for index in members])
             places = (batch["attention_mask"].cumsum(1) - 1).clamp(min=0)
             with torch.inference_mode():

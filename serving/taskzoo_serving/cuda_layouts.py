@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from taskzoo import Ints, Network, Rows
+from taskzoo.padding import within_tokens
 from taskzoo.pretrained import position_offset
 from taskzoo_serving.cuda_attention import IMPLEMENTATION, UnfitError
 from taskzoo_serving.cuda_modules import copied, fuse
@@ -176,11 +177,8 @@ def _bucket(tokens: int) -> int:
 
 
 def _like_lengths(lengths: Ints, max_padded_tokens: int) -> Iterator[Ints]:
-    order = np.argsort(-lengths, kind="stable")
-    while len(order):
-        count = max(1, max_padded_tokens // int(lengths[order[0]]))
-        yield order[:count]
-        order = order[count:]
+    """Full groups, since on a GPU a further launch costs more than padding."""
+    return within_tokens(lengths, max_padded_tokens, small_tokens=max_padded_tokens)
 
 
 def _padded(rows: Rows, members: Ints) -> tuple[Ints, Ints]:

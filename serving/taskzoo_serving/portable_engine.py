@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from taskzoo import Engine, EngineRequest, Floats, Ints, ModelError, Rows, assemble
+from taskzoo.padding import padded, within_tokens
 from taskzoo_serving.onnxruntime_session import open_session, reporting, runtime
-from taskzoo_serving.padding import like_lengths, padded
 from taskzoo_serving.paged_decoder import Move, PagedDecoder
 from taskzoo_serving.self_test import self_test
 
@@ -54,8 +54,7 @@ class PortableEncoder:
         return assemble(rows, self._axis, self._parts(rows))
 
     def _parts(self, rows: Rows) -> Iterator[tuple[Ints, Floats]]:
-        most = _BATCH_TOKENS[self._device]
-        for members in like_lengths(rows.lengths, lambda n: max(1, most // n), _SMALL_TOKENS[self._device]):
+        for members in within_tokens(rows.lengths, _BATCH_TOKENS[self._device], _SMALL_TOKENS[self._device]):
             part, destination = rows.take(members, self._axis)
             if len(destination):
                 yield destination, self._forward(part)

@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from taskzoo import Axis, DeviceError, Engine, EngineRequest, Floats, Ints, ModelError, Rows, assemble
+from taskzoo.padding import like_lengths, padded
 from taskzoo_serving.gpu import onnxruntime_backend, tensorrt_backend
 from taskzoo_serving.gpu.devices import Cuda, Host, cuda
 from taskzoo_serving.gpu.layout import SHORTEST, Layout, round_up
 from taskzoo_serving.gpu.onnxruntime_backend import OnnxRuntimeBackend
 from taskzoo_serving.gpu.runner import Backend, Runner
-from taskzoo_serving.padding import like_lengths, padded
 from taskzoo_serving.paged_decoder import PagedDecoder
 from taskzoo_serving.self_test import self_test
 
