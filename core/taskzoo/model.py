@@ -110,29 +110,33 @@ class Found:
     plugin: Plugin
     stored: Bundle | Source
 
-    def load(self, device: str = "cpu", threads: int | None = None, max_length: int | None = None) -> Model:
+    def device(self, asked: str | None) -> str:
+        """The device that was asked for, or else the one that a bundle is made for."""
+        device = asked or (self.stored.manifest.device if isinstance(self.stored, Bundle) else "cpu")
+        check_device(device)
+        return device
+
+    def load(self, device: str | None = None, threads: int | None = None, max_length: int | None = None) -> Model:
         """On a GPU, a bundle must first give its recorded answers."""
         model = self.open(device, threads, max_length)
         if isinstance(self.stored, Bundle):
-            admit(self.stored, model, device)
+            admit(self.stored, model, self.device(device))
         return model
 
-    def open(self, device: str = "cpu", threads: int | None = None, max_length: int | None = None) -> Model:
-        check_device(device)
+    def open(self, device: str | None = None, threads: int | None = None, max_length: int | None = None) -> Model:
+        device, threads = self.device(device), thread_count(threads)
         if isinstance(self.stored, Source) and graph_of(self.stored):
-            parts = adopt(self.host, self.plugin, self.stored, device, thread_count(threads), max_length)
+            parts = adopt(self.host, self.plugin, self.stored, device, threads, max_length)
             return Model(self.plugin, *parts)
         if isinstance(self.stored, Source):
             export: Export = self.plugin.call("export", ExportRequest(self.stored, max_length))
             encoder = TextEncoder(export.tokenizer_json, export.max_length)
-            request = EngineRequest(
-                export.network, export.network.axis, export.max_length, device, thread_count(threads), encoder
-            )
+            request = EngineRequest(export.network, export.network.axis, export.max_length, device, threads, encoder)
             return Model(self.plugin, self.host.load("engine", "torch")(request), encoder, export.settings)
         path, manifest = self.stored.path, self.stored.manifest
         limit = length_limit(max_length, manifest.max_length)
         encoder = TextEncoder((path / TOKENIZER).read_text("utf-8"), limit)
-        request = EngineRequest(path, manifest.axis, limit, device, thread_count(threads), encoder)
+        request = EngineRequest(path, manifest.axis, limit, device, threads, encoder)
         return Model(self.plugin, self.host.load("engine", manifest.engine)(request), encoder, manifest.settings)
 
 
@@ -142,7 +146,8 @@ def find(model: ModelName | None, task: str | None = None) -> Found:
     path = Path(model).expanduser()
     if not is_bundle(path):
         source = find_source(model)
-        return Found(host, host.plugin_for(source, task), source)
+        if not is_bundle(path := source.folder):
+            return Found(host, host.plugin_for(source, task), source)
     bundle = Bundle.open(path)
     manifest = bundle.manifest
     if task not in (None, manifest.task):
@@ -159,7 +164,7 @@ def load(
     model: ModelName | None = None,
     *,
     task: str | None = None,
-    device: str = "cpu",
+    device: str | None = None,
     threads: int | None = None,
     max_length: int | None = None,
 ) -> Model:
