@@ -11,8 +11,7 @@ import taskzoo
 from taskzoo import Data, DataError, EvaluateRequest, InputError
 from taskzoo.fitting.holdout import Census
 from taskzoo_embedding.data import Kind, read_examples, read_samples
-from taskzoo_embedding.evaluate import score_embeddings
-from taskzoo_embedding.options import EmbeddingEvaluateOptions
+from taskzoo_embedding.evaluate import EmbeddingEvaluateOptions, score_embeddings
 
 ONE, TWO = "The cat sat on the mat.", "A dog ran off down the road."
 GLUE = {"label.names": "entailment/neutral/contradiction"}

@@ -1,7 +1,10 @@
 """Errors that a user can cause. Each message names the cause, the place and the remedy."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+
+_OF_AN_INPUT = re.compile(r"Input (\d+)(?: \(.*?\))?: ")
 
 
 class TaskzooError(Exception):
@@ -38,6 +41,12 @@ class PluginError(TaskzooError):
 
 class MissingExtraError(TaskzooError):
     """An optional part of taskzoo is not installed."""
+
+
+def placed(error: TaskzooError, places: Sequence[str]) -> str | None:
+    """A call's refusal of one input, with that input's place in a file for its index. None for any other error."""
+    found = _OF_AN_INPUT.match(str(error))
+    return found and f"{places[int(found[1])]}: {str(error)[found.end() :]}"
 
 
 @contextmanager

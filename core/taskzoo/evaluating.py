@@ -8,7 +8,7 @@ import numpy as np
 
 from taskzoo import options as task_options
 from taskzoo.data import Data
-from taskzoo.errors import DataError
+from taskzoo.errors import DataError, InputError
 from taskzoo.model import Model, ModelName, find
 from taskzoo.task import EvaluateRequest, Scores
 
@@ -30,6 +30,8 @@ def evaluate(
     if data.sources or not options:
         data.split()  # a missing file is found before the model is loaded
     found = model if isinstance(model, Model) else find(model, task)
+    if isinstance(model, Model) and max_length not in (None, model.max_length):
+        raise InputError(f"This model was loaded to read {model.max_length} tokens. Give max_length to `load`.")
     parsed: Any = task_options.parse(found.plugin.task.evaluate_options, options)
     loaded = found if isinstance(found, Model) else found.load(device, threads, max_length)
     scores: Scores = loaded.plugin.call("evaluate", EvaluateRequest(loaded, data, parsed))

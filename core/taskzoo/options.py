@@ -1,6 +1,5 @@
 """A task's options are one frozen dataclass. It gives the Python keywords and the command-line flags."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from functools import cache
@@ -8,6 +7,7 @@ from numbers import Integral, Real
 from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
+from taskzoo.data import number_in, show
 from taskzoo.errors import InputError
 
 T = TypeVar("T")
@@ -60,15 +60,15 @@ class Option:
             problem = wanted
         elif self.choices and value not in self.choices:
             problem = "one of " + ", ".join(self.choices)
-        elif accepted is Real and not math.isfinite(self.kind(value)):
+        elif accepted is Real and number_in(value) is None:
             problem = "a finite number"
         elif self.minimum is not None and self.kind(value) < self.minimum:
-            problem = f"at least {self.minimum:g}"
+            problem = f"at least {self.minimum:.12g}"
         elif self.maximum is not None and self.kind(value) > self.maximum:
-            problem = f"at most {self.maximum:g}"
+            problem = f"at most {self.maximum:.12g}"
         else:
             return self.kind(value)
-        raise InputError(f"The option '{self.name}' must be {problem}, not {value!r}.")
+        raise InputError(f"The option '{self.name}' must be {problem}, not {show(value)}.")
 
 
 @cache

@@ -1,7 +1,9 @@
 """Writes results a chunk at a time, so that memory does not grow with the input."""
 
+import base64
 import csv
 import io
+import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -32,6 +34,29 @@ def json_text(value: Any) -> str:
     return json_bytes(value)[:-1].decode()
 
 
+def stored_json(value: Any) -> bytes:
+    """Of a value from a user's file, which may hold what no result does."""
+    try:
+        return orjson.dumps(value, default=_spelled)
+    except TypeError:  # a number past 64 bits, or half of a surrogate pair, both of which JSON can spell
+        return json.dumps(value, separators=(",", ":"), default=_spelled).encode()
+
+
+def stored_text(value: Any) -> str | None:
+    """Of a value from a user's file, for a cell: text as it is, and anything else as JSON."""
+    if value is None:
+        return None
+    text = value if isinstance(value, str) else stored_json(value).decode()
+    if not isinstance(value, str) and text.startswith('"'):  # a date or the like, which needs no quotes
+        return text[1:-1]
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
+
+
+def _spelled(value: Any) -> str:
+    """Values that Parquet has and JSON lacks: bytes, decimals, durations."""
+    return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
+
+
 def is_vectors(results: Any) -> bool:
     return isinstance(results, np.ndarray) and results.ndim == 2
 
@@ -54,12 +79,13 @@ def _write_table(chunks: Chunks, file: BinaryIO, delimiter: str) -> None:
         write_row(("input", "result"))
         for inputs, results in chunks:
             for item, result in zip(inputs, results, strict=True):
-                write_row((item if isinstance(item, str) else json_text(item), json_text(result)))
+                write_row((stored_text(item), json_text(result)))
 
 
 def write_jsonl(chunks: Chunks, file: BinaryIO) -> None:
     for inputs, results in chunks:
-        file.writelines(json_bytes({"input": a, "result": b}) for a, b in zip(inputs, results, strict=True))
+        for item, result in zip(inputs, results, strict=True):
+            file.write(json_bytes({"input": orjson.Fragment(stored_json(item)), "result": result}))
         file.flush()
 
 
@@ -86,12 +112,12 @@ def _write_parquet(chunks: Chunks, file: BinaryIO) -> None:
     writer = None
     try:
         for inputs, results in chunks:
-            # Only arrays have a type that the first chunk settles; other results are stored as JSON text.
+            # Only texts and vectors have a type that the first chunk settles; all else is stored as JSON text.
             if is_vectors(results):
                 column = pa.FixedSizeListArray.from_arrays(results.ravel(), results.shape[1])
             else:
                 column = pa.array([json_text(result) for result in results])
-            table = pa.table({"input": plain(inputs), "result": column})
+            table = pa.table({"input": list(map(stored_text, inputs)), "result": column})
             writer = writer or pq.ParquetWriter(file, table.schema, use_dictionary=False)
             writer.write_table(table)
     finally:
@@ -108,13 +134,17 @@ _WRITERS: dict[str, Callable[[Chunks, BinaryIO], None]] = {
 }
 
 
-def write_file(chunks: Chunks, path: Path) -> None:
-    """The file appears only when it is complete."""
+def file_writer(path: Path) -> Callable[[Chunks], None]:
+    """A function that writes the file, which appears only when it is complete."""
     write = _WRITERS.get(path.suffix.lower())
     if write is None or path.is_dir():
         raise OutputError(
             f"Cannot write results to {path}. Name a file that ends in {', '.join(_WRITERS)}, "
             "or with --input a folder that ends in /."
         )
-    with staged_file(path) as staged, staged.open("wb") as file:
-        write(chunks, file)
+
+    def write_file(chunks: Chunks) -> None:
+        with staged_file(path) as staged, staged.open("wb") as file:
+            write(chunks, file)
+
+    return write_file

@@ -1,10 +1,11 @@
 """Texts or pairs, each with a class or a score."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
 
 from taskzoo import TEXT, Column, Data, DataError, Record, Samples, Shape
-from taskzoo.data.values import mostly, show, to_number
+from taskzoo.data import number_in, show, speller, to_number
 from taskzoo_classification.predict import Input
 
 _ONE = (Column("text", (*TEXT.columns[0].aliases, "question", "query", "utterance", "comment", "message", "tweet")),)
@@ -34,23 +35,22 @@ class Examples:
     def of(cls, records: list[Record]) -> "Examples":
         return cls([_input(record) for record in records], records)
 
-    @property
+    @cached_property
     def labels(self) -> list[str]:
-        """Labels that differ only in letter case are one, spelt as it first was."""
-        spellings: dict[str, str] = {}
-        found = [x.values["label"] if "label" in x.values else f"{x.values['score']:g}" for x in self.records]
-        return [spellings.setdefault(label.casefold(), label) for label in found]
+        """Each is spelt as it first was."""
+        found = (x.values["label"] if "label" in x.values else f"{x.values['score']:g}" for x in self.records)
+        return list(map(speller(), found))
 
     @property
     def numeric(self) -> bool:
-        return mostly(to_number, self.labels)
+        return 2 * sum(number_in(label) is None for label in self.labels) <= len(self.labels)
 
     @property
     def scored(self) -> bool:
         """Whether the data holds scores: in a column named so, or as numbers that are not all whole."""
         if any("score" in record.values for record in self.records):
             return True
-        return self.numeric and any(mostly(to_number, [x]) and to_number(x) % 1 for x in set(self.labels))
+        return self.numeric and any((number_in(label) or 0) % 1 for label in set(self.labels))
 
     def scores(self) -> list[float]:
         found = []

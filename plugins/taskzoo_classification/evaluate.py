@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from taskzoo import EvaluateRequest, ModelError, Scores
-from taskzoo.data.values import show
+from taskzoo.data import label_key, show
 from taskzoo.metrics import f1_by_label, pearson, spearman
 from taskzoo_classification.data import Examples, read_examples
 
@@ -37,18 +37,21 @@ def score_classifier(request: EvaluateRequest) -> Scores:
 
 def model_names(labels: Sequence[str], names: Sequence[str]) -> dict[str, str]:
     """The model's name for each label that it knows. If it knows none by name, numbers count its outputs from 0."""
-    known = {name.casefold(): name for name in names}
-    if matched := {label: known[label.casefold()] for label in labels if label.casefold() in known}:
+    keys = {label: label_key(label) for label in set(labels)}
+    known = {label_key(name): name for name in names}
+    if matched := {label: known[key] for label, key in keys.items() if key in known}:
         return matched
     numbered = {str(index): name for index, name in enumerate(names)}
-    return numbered if numbered.keys() >= set(labels) else {}
+    return {label: numbered[key] for label, key in keys.items()} if numbered.keys() >= set(keys.values()) else {}
 
 
 def _gold_labels(examples: Examples, names: Sequence[str]) -> list[str]:
     labels = examples.labels
     matched = model_names(labels, names)
     if unknown := [(x, record.place) for x, record in zip(labels, examples.records, strict=True) if x not in matched]:
-        label, place = next((each for each in unknown if each[0] not in map(str, range(len(names)))), unknown[0])
+        label, place = next(
+            (each for each in unknown if label_key(each[0]) not in map(str, range(len(names)))), unknown[0]
+        )
         problem = f"{place}: the model has no label {show(label)}. It has {show(list(names))}"
         if not matched:
             raise ModelError(f"{problem}. Use those names, or their numbers from 0.")

@@ -5,10 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from taskzoo import Column, Data, DataError, Shape
-from taskzoo.data.files import warn_once
-from taskzoo.data.values import show
-from taskzoo.fitting.holdout import Side, keeps
+from taskzoo import Column, Data, DataError, Shape, keeps, whole
+from taskzoo.data import reading, show, warn_once
 
 Use = Literal["training", "scoring", "any"]
 
@@ -18,7 +16,7 @@ _SCORING = ("test", "dev", "validation")
 _ENTRIES = Shape(
     "documents or queries",
     (
-        Column("id", ("doc_id", "corpus_id", "query_id", "qid", "pid"), "label"),
+        Column("_id", ("doc_id", "corpus_id", "query_id", "qid", "pid"), "label"),
         Column("title", required=False),
         Column("text", ("contents", "content", "query")),
     ),
@@ -45,16 +43,16 @@ class Retrieval:
 
 def find_qrels(data: Data, source: str, use: Use) -> Path | None:
     """The judgements that a source stands for: itself if it lies in qrels/, or the split of a BEIR folder for `use`."""
-    held_out = isinstance(data, Side)  # of the training split
+    held_out = data != whole(data)  # of the training split
     splits = {"training": _TRAINING, "scoring": _TRAINING if held_out else _SCORING, "any": _TRAINING + _SCORING}[use]
     path = Path(source)
     if path.absolute().parent.name.lower() == "qrels" and path.is_file():
         return path.absolute()
-    if not (folder := _child(path, ("qrels",))) or not folder.is_dir():
+    if not (folder := next((x for x in _listed(path) if x.name.lower() == "qrels" and x.is_dir()), None)):
         return None
     if found := _child(folder, splits):
         return found
-    names = sorted(file.name for file in folder.iterdir())
+    names = [file.name for file in _listed(folder)]
     raise DataError(f"{folder} has no {splits[0]}.tsv, only {show(names)}. Name one of its files instead of {source}.")
 
 
@@ -66,18 +64,24 @@ def read_retrieval(data: Data, qrels: Path) -> Retrieval:
     corpus = dict(_entries(qrels, "corpus"))
     indexes = {key: index for index, key in enumerate(corpus)}
     grades: dict[str, dict[int, float]] = {}
-    absent = []
+    absent: list[str] = []
+    regraded = []
     for record in Data.of(qrels).records(_JUDGEMENTS):
         query, document, grade = record.values.values()
         if query not in texts:
             raise DataError(f"{record.place}: no query has the id {show(query)}. Add it, or remove the row.")
         if document not in corpus:
             absent.append(f"{record.place}: no document has the id {show(document)}")
-        grades.setdefault(query, {})[indexes.get(document, -len(absent))] = grade
+        judged, index = grades.setdefault(query, {}), indexes.get(document, -len(absent))
+        if judged.get(index, grade) != grade:
+            regraded.append(f"{record.place} gives a query and a document another score than an earlier line")
+        judged[index] = grade
     if not any(index >= 0 and grade > 0 for each in grades.values() for index, grade in each.items()):
         raise DataError(f"{qrels} finds no document of the corpus relevant. Check its ids, and use scores above 0.")
     if absent:  # Some published sets have a few.
         warn_once(f"{absent[0]}. Such documents ({len(absent):,}) count as not found.")
+    if regraded:
+        warn_once(f"{regraded[0]}. Of such repeats ({len(regraded):,}), the last counts, as in BEIR.")
     kept = [key for key in grades if keeps(data, texts[key])]
     return Retrieval(
         [texts[key] for key in kept],
@@ -93,9 +97,21 @@ def read_corpora(data: Data, use: Use) -> list[str]:
     return [text for qrels in judgements for _, text in _entries(qrels, "corpus")]
 
 
+def _listed(folder: Path) -> list[Path]:
+    with reading(str(folder)):
+        return sorted(folder.iterdir()) if folder.is_dir() else []
+
+
 def _child(folder: Path, stems: Sequence[str]) -> Path | None:
-    entries = sorted(folder.iterdir()) if folder.is_dir() else []
-    return next((x for stem in stems for x in entries if x.name.lower().partition(".")[0] == stem), None)
+    """The file of the first stem that has one, in any format. BEIR's own name goes before a copy beside it."""
+    for stem in stems:
+        found = [x for x in _listed(folder) if x.name.lower().partition(".")[0] == stem]
+        found = [x for x in found if x.name.lower() in (f"{stem}.jsonl", f"{stem}.tsv")] or found
+        if len(found) > 1:
+            raise DataError(f"{folder} has both {found[0].name} and {found[1].name}. Move one away.")
+        if found:
+            return found[0]
+    return None
 
 
 def _entries(qrels: Path, stem: str) -> Iterator[tuple[str, str]]:
@@ -104,7 +120,7 @@ def _entries(qrels: Path, stem: str) -> Iterator[tuple[str, str]]:
         raise DataError(f"{qrels.parent.parent} has no {stem}.jsonl. Put it beside the folder qrels.")
     seen = set()
     for record in Data.of(path).records(_ENTRIES):
-        key = record.values["id"]
+        key = record.values["_id"]
         if key in seen:
             raise DataError(f"{record.place} repeats the id {show(key)}. Give each its own.")
         seen.add(key)

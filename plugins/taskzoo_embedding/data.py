@@ -7,11 +7,8 @@ from enum import StrEnum
 from itertools import islice
 from typing import Any, NamedTuple
 
-from taskzoo import TEXT, Column, Data, DataError, Record, Samples, Shape
-from taskzoo.data.files import warn_once
-from taskzoo.data.matching import SAMPLE_ROWS
-from taskzoo.data.values import show
-from taskzoo.fitting.holdout import whole
+from taskzoo import TEXT, Column, Data, DataError, Record, Samples, Shape, whole
+from taskzoo.data import SAMPLE_ROWS, label_key, show, warn_once, whole_number_in
 from taskzoo_embedding.beir import Use, find_qrels, read_corpora, read_retrieval
 
 
@@ -102,15 +99,15 @@ def one_kind(examples: Iterable[Example], data: Data, remedy: str = "Give one ki
 
 def read_samples(data: Data) -> Samples:
     examples = list(read_examples(data, "any"))
-    labelled = {example.kind != Kind.TEXTS for example in examples}
-    if len(labelled) > 1:
-        one_kind(examples, data)
+    unlabelled = sum(example.kind == Kind.TEXTS for example in examples)
+    if 0 < unlabelled < len(examples):
+        raise DataError(f"The data ({', '.join(data.sources)}) mixes bare texts with labelled ones. Give one kind.")
     texts = [text for example in examples for text in example.texts]
-    return Samples(texts + read_corpora(data, "any"), labelled=False not in labelled)
+    return Samples(texts + read_corpora(data, "any"), labelled=not unlabelled)
 
 
 def closeness(label: str) -> float | None:
-    return CLOSENESS.get(re.sub(r"[\s_-]", "", label).casefold())
+    return CLOSENESS.get(re.sub(r"[\s_-]", "", label_key(label)))
 
 
 def _file_examples(part: Data) -> Iterator[Example]:
@@ -123,7 +120,7 @@ def _file_examples(part: Data) -> Iterator[Example]:
         target = record.values.get("score", record.values.get("label"))
         texts = tuple(value for name, value in record.values.items() if name not in ("score", "label"))
         if kind != Kind.NLI:
-            yield Example(kind, texts, target.casefold() if kind == Kind.CLASSES else target)
+            yield Example(kind, texts, label_key(target) if kind == Kind.CLASSES else target)
         elif target in (None, _NO_AGREEMENT):
             unlabelled += 1
         elif (value := closeness(target)) is not None:
@@ -145,7 +142,7 @@ def _refuse_unread_labels(part: Data, first: Record) -> None:
     for name in first.stored:
         cells = {str(record.stored.get(name)) for record in sample}
         worded = all(closeness(cell) is not None for cell in cells)
-        numbered = 1 < len(cells) < len(sample) and cells <= {"0", "1", "2", "0.0", "1.0", "2.0"}
+        numbered = 1 < len(cells) < len(sample) and set(map(whole_number_in, cells)) <= {0, 1, 2}
         recurs = first.by_position and 2 * len(cells) <= len(sample) and all(len(x.split()) == 1 for x in cells)
         if worded or numbered or recurs:
             raise DataError(

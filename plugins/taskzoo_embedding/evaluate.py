@@ -1,19 +1,26 @@
 """Scores a model in the way that the data's shape asks for."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from taskzoo import Data, DataError, EvaluateRequest, InputError, ModelError, Scores
+from taskzoo import Data, DataError, EvaluateRequest, InputError, ModelError, Scores, option
 from taskzoo.metrics import pearson, spearman
 from taskzoo_embedding.beir import find_qrels, read_retrieval
 from taskzoo_embedding.data import Example, Kind, one_kind, read_examples
-from taskzoo_embedding.options import EmbeddingEvaluateOptions
 from taskzoo_embedding.predict import unit
 from taskzoo_embedding.probe import score_probe
 from taskzoo_embedding.retrieval import as_retrieval, score_retrieval
 from taskzoo_embedding.vectors import Embedder
+
+
+@dataclass(frozen=True)
+class EmbeddingEvaluateOptions:
+    dimensions: int | None = option(None, "Score only this many leading values of each vector.", minimum=1)
+    probe_data: tuple[str, ...] = option((), "Labelled texts to fit the linear probe on. May repeat.")
+    mteb: tuple[str, ...] = option((), "A task of mteb to score on, in place of --data. May repeat.")
 
 
 def score_embeddings(request: EvaluateRequest) -> Scores:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from taskzoo import DataError, Floats, Scores, needs_extra
-from taskzoo.data.values import show
+from taskzoo.data import show
 from taskzoo.metrics import f1_by_label
 from taskzoo_embedding.data import Example
 from taskzoo_embedding.vectors import Embedder

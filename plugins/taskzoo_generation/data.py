@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from taskzoo import TEXT, Column, Data, DataError, InputError, Record, Samples, Shape
+from taskzoo.data import label_key
 from taskzoo_generation.chat import Messages, check_messages
 from taskzoo_generation.prompts import Pair, Prompt
 
@@ -68,7 +69,10 @@ def _example(record: Record) -> Example:
     if record.shape == PAIRS.name:
         context = f"\n\n{values['context']}" if values.get("context") else ""
         return Pair(values["prompt"] + context, values["completion"])
-    return _chat(record) if record.shape == CHATS.name else str(*values.values())
+    if record.shape == CHATS.name:
+        return _chat(record)
+    text: str = values["text" if record.shape == TEXT.name else "prompt"]
+    return text
 
 
 def _unanswered(record: Record, example: Example) -> bool:
@@ -94,5 +98,6 @@ def _standard(message: Any) -> Any:
     if "role" not in message and {"from", "value"} <= message.keys():
         message = {"role": message["from"], "content": message["value"]}
     if isinstance(role := message.get("role"), str):
-        message = {**message, "role": _ROLES.get(role.lower(), role.lower())}
+        role = label_key(role.strip())
+        message = {**message, "role": _ROLES.get(role, role)}
     return message

@@ -29,7 +29,7 @@ def score(request: EvaluateRequest) -> Scores:
         raise DataError(f"No text in {', '.join(request.data.sources)} has two tokens. Give longer texts.")
     loss = -sum(each.log_probability for each in scored) / tokens
     metrics = {"perplexity": math.exp(min(loss, 700)), "loss": loss}
-    if getattr(request.options, "generate", True):
+    if (request.options or GenerationEvaluateOptions()).generate:
         try:
             metrics |= _overlap(model, examples, [each.tokens for each in scored])
         except MissingExtraError as error:

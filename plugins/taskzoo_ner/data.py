@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
-from taskzoo import TEXT, Column, Data, DataError, InputError, Record, Samples, Shape, check_text
-from taskzoo.data.values import mostly, show, to_number
-from taskzoo.fitting.holdout import keeps, whole
+from taskzoo import TEXT, Column, Data, DataError, InputError, Record, Samples, Shape, check_text, keeps, whole
+from taskzoo.data import show, speller, to_label, warn_once, whole_number_in
+from taskzoo.words import word_spans
 from taskzoo_ner.conll import Sentence, looks_like_conll, read_conll
 from taskzoo_ner.predict import Input, spans_of, text_of
 from taskzoo_ner.tags import chunks, has_prefix, is_outside, mostly_prefixed, part_of
@@ -62,11 +62,7 @@ def _kept(data: Data, corpus: Corpus) -> Corpus:
 def _items(data: Data, labelled: bool) -> Iterator[Sentence | Example | Record]:
     for part in whole(data).split():
         if part.suffix in _RECORD_SUFFIXES or part.sources[0].startswith("hf:"):
-            for record in part.records(TAGGED_WORDS, SPANS, *(() if labelled else (TEXT,))):
-                if record.shape == TEXT.name:
-                    yield record
-                else:
-                    yield _example(record) if record.shape == SPANS.name else _sentence(record)
+            yield from _record_items(part, labelled)
             continue
         lines = list(part.lines())
         if labelled or part.suffix in _CONLL_SUFFIXES or "tags" in part.columns or looks_like_conll(lines):
@@ -77,6 +73,21 @@ def _items(data: Data, labelled: bool) -> Iterator[Sentence | Example | Record]:
             yield from (Record(TEXT.name, {"text": line}, place) for place, line in lines if line.strip())
 
 
+def _record_items(part: Data, labelled: bool) -> Iterator[Sentence | Example | Record]:
+    cut = []
+    for record in part.records(TAGGED_WORDS, SPANS, *(() if labelled else (TEXT,))):
+        if record.shape == SPANS.name:
+            yield (example := _example(record))
+            cut += [f"{record.place}: {show(text)}" for text in _cut_words(record.values["text"], example.spans)]
+        else:
+            yield record if record.shape == TEXT.name else _sentence(record)
+    if cut:
+        warn_once(
+            f"{cut[0]} starts or ends inside a word, and taggers find whole words. Such entities "
+            f"({len(cut):,}) suggest wrong offsets: count code points from 0, with the end one past the last."
+        )
+
+
 def _corpus(items: list[Any]) -> Corpus:
     sentences = [item for item in items if isinstance(item, Sentence)]
     counts = Counter(tag for sentence in sentences for tag in sentence.tags)
@@ -85,19 +96,23 @@ def _corpus(items: list[Any]) -> Corpus:
     plain = not prefixed and not is_outside(counts.most_common(1)[0][0])
     if plain and len(sentences) < len(items):
         raise DataError(f"{sentences[0].places[0]} has plain tags, but other data has entities. Give one kind.")
+    if counts and all(whole_number_in(tag) is not None for tag in counts):
+        raise _numbered(*next((each.places[0], each.tags[0]) for each in sentences if each.tags))
+    unlike = {tag for tag in counts if prefixed and not (is_outside(tag) or has_prefix(tag))}
     for sentence in sentences:
         for tag, place in zip(sentence.tags, sentence.places, strict=True):
-            if tag.isdecimal() and all(map(str.isdecimal, counts)):
-                raise _numbered(place, tag)
-            if prefixed and not (is_outside(tag) or has_prefix(tag)):
+            if tag in unlike:
                 raise DataError(f"{place}: the tag {show(tag)} is unlike the others. Write O, or one such as B-PER.")
-    return Corpus([_spanned(item, plain) if isinstance(item, Sentence) else item for item in items], plain)
-
-
-def _spanned(sentence: Sentence, plain: bool) -> Example:
-    spans = spans_of(sentence.words)
-    found = chunks(part_of(tag, plain) for tag in sentence.tags)
-    return Example(sentence.words, [(spans[first][0], spans[last][1], label) for label, first, last in found])
+    spell = str if plain else speller()
+    parts = {tag: (place, spell(kind)) for tag in counts for place, kind in [part_of(tag, plain)]}
+    examples = []
+    for item in items:
+        if isinstance(item, Sentence):
+            spans, found = spans_of(item.words), chunks(map(parts.__getitem__, item.tags))
+            examples.append(Example(item.words, [(spans[first][0], spans[last][1], x) for x, first, last in found]))
+        else:
+            examples.append(Example(item.input, [(start, end, spell(x)) for start, end, x in item.spans]))
+    return Corpus(examples, plain)
 
 
 def _numbered(place: str, tag: object) -> DataError:
@@ -115,7 +130,8 @@ def _sentence(record: Record) -> Sentence:
     if number := [tag for tag in tags if isinstance(tag, int)]:
         raise _numbered(record.place, number[0])
     try:
-        if not all(check_text(each, "each token and tag") for each in (*words, *tags)):
+        texts = [check_text(each, "each token and tag") for each in (*words, *tags)]
+        if not all(texts) or any(map(str.isspace, tags)):
             raise InputError("a token or a tag is empty. Fill it in, or remove both.")
     except InputError as error:
         raise DataError(f"{record.place}: {error}") from None
@@ -139,8 +155,7 @@ def _span(text: str, entity: Any, place: str) -> Labelled:
             [first, stop, str(label)]
             | {"start": first, "end": stop, "label": str(label)}
             | {"start": first, "end": stop, "type": str(label)}
-        ) if label.strip() and all(mostly(to_number, [x]) and to_number(x).is_integer() for x in (first, stop)):
-            start, end = int(to_number(first)), int(to_number(stop))
+        ) if (start := whole_number_in(first)) is not None and (end := whole_number_in(stop)) is not None:
             covered = text[start:end]
         case _:
             raise DataError(f'{place}: {show(entity)} is no entity. Write {{"start": 0, "end": 3, "label": "PER"}}.')
@@ -150,4 +165,14 @@ def _span(text: str, entity: Any, place: str) -> Labelled:
             f"{place}: {show(entity)} covers {show(covered)} in a text of {len(text)} characters. "
             "Count offsets in code points from 0, with the end one past the last."
         )
-    return end - len(covered.lstrip()), start + len(covered.rstrip()), label.strip()
+    try:
+        return end - len(covered.lstrip()), start + len(covered.rstrip()), to_label(label)
+    except ValueError as error:
+        raise DataError(f"{place}: {show(label)} {error}.") from None
+
+
+def _cut_words(text: str, spans: list[Labelled]) -> list[str]:
+    def inside(at: int) -> bool:
+        return at > 0 and word_spans(text[at - 1 : at + 1]) == [(0, 2)]
+
+    return [text[start:end] for start, end, _ in spans if inside(start) or inside(end)]

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from taskzoo import DataError, EvaluateRequest, Scores
+from taskzoo.data import speller
 from taskzoo.metrics import precision_recall_f1
 from taskzoo_ner.data import Corpus, read_corpus
 from taskzoo_ner.predict import Entity
@@ -21,11 +22,7 @@ def score_tagger(request: EvaluateRequest) -> Scores:
 
 def score_entities(corpus: Corpus, results: Sequence[Sequence[Entity]]) -> Scores:
     """An entity is right if its span and its type are. Types match by name, in any letter case."""
-    names: dict[str, str] = {}
-
-    def name(label: str) -> str:
-        return names.setdefault(label.casefold(), label)
-
+    name = speller()
     gold = {(name(x), n, start, end) for n, each in enumerate(corpus.examples) for start, end, x in each.spans}
     predicted = {(name(x.label), n, x.start, x.end) for n, entities in enumerate(results) for x in entities}
     counts = [Counter(each[0] for each in side) for side in (gold & predicted, predicted, gold)]
@@ -37,7 +34,7 @@ def score_entities(corpus: Corpus, results: Sequence[Sequence[Entity]]) -> Score
     measures = ("precision", "recall", "f1")
     overall = dict(zip(measures, precision_recall_f1(*(each.total() for each in counts)), strict=True))
     metrics = {"accuracy": overall["recall"]} if corpus.plain else overall
-    for label in sorted(names.values()):
+    for label in sorted(counts[1] | counts[2]):
         values = precision_recall_f1(*(each[label] for each in counts))
         metrics |= {f"{measure}_{label}": value for measure, value in zip(measures, values, strict=True)}
     return Scores("accuracy" if corpus.plain else "f1", metrics, len(corpus.examples))

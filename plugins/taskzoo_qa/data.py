@@ -1,12 +1,12 @@
 """Questions with their answers: SQuAD's nested JSON, or a flat record for each question."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from taskzoo import Column, Data, DataError, InputError, Samples, Shape, check_text
-from taskzoo.data.values import mostly, show, to_number
-from taskzoo.fitting.holdout import keeps, whole
+from taskzoo import Column, Data, DataError, InputError, Samples, Shape, check_text, keeps, whole
+from taskzoo.data import show, whole_number_in
 
 QUESTIONS = Shape("questions", (Column("question", ("query",)), Column("context", ("passage", "paragraph", "text"))))
 ANSWERED = Shape(
@@ -17,6 +17,9 @@ ANSWERED = Shape(
         Column("answer_start", ("start",), "any", required=False),
     ),
 )
+
+_NESTED = re.compile(r'\s*\{.*?"(data|paragraphs)"\s*:\s*\[', re.DOTALL)
+"""How SQuAD's layout starts. A .json file may also be a list of flat records, or JSON Lines."""
 
 
 @dataclass(frozen=True)
@@ -46,19 +49,13 @@ def read_samples(data: Data) -> Samples:
 def _read(data: Data) -> list[Example]:
     examples = []
     for part in whole(data).split():
-        if part.suffix == ".json" and _is_nested(part):
+        if part.suffix == ".json" and _NESTED.match(part.head()):
             if not (found := list(_squad(part.document(), part.sources[0]))):
                 raise DataError(f"{part.sources[0]} holds no questions. Add some, or leave it out.")
             examples += found
         else:
             examples += [_example(each.values, each.place) for each in part.records(ANSWERED, QUESTIONS)]
     return [each for each in examples if keeps(data, each.input["context"])]
-
-
-def _is_nested(part: Data) -> bool:
-    """A .json file may also be a list of flat records, or JSON Lines."""
-    first = next(line for _, line in part.lines() if line.strip()).strip()
-    return first.startswith("{") and ('"paragraphs"' in first or '"context"' not in first.casefold())
 
 
 def _squad(document: Any, name: str) -> Iterator[Example]:
@@ -95,31 +92,35 @@ def _example(values: Mapping[str, Any], place: str) -> Example:
 
 
 def _answers(value: Any, start: Any, place: str) -> list[tuple[Any, str]]:
-    match value:
-        case None | "":
-            return []
-        case str():
-            return [(start, value)]
-        case {"text": str(text)}:
-            return [(value.get("answer_start", value.get("start")), text)]
-        case {"text": list(texts)}:
-            return _answers(texts, value.get("answer_start"), place)
-        case list() if start is None or (isinstance(start, list) and len(start) == len(value)):
-            starts = start or [None] * len(value)
-            return [x for each, at in zip(value, starts, strict=True) for x in _answers(each, at, place)]
-    raise DataError(f'{place}: cannot read the answers {show(value)}. Write [{{"text": "Oslo", "answer_start": 9}}].')
+    listed, starts = (value["text"], value.get("answer_start")) if _has(value, list) else (value, start)
+    if not isinstance(listed, list):
+        listed, starts = [listed], [starts]
+    starts = [None] * len(listed) if starts is None else starts
+    readable = all(each is None or isinstance(each, str) or _has(each, str) for each in listed)
+    if not (readable and isinstance(starts, list) and len(starts) == len(listed)):
+        raise DataError(
+            f'{place}: cannot read the answers {show(value)}. Write [{{"text": "Oslo", "answer_start": 9}}].'
+        )
+    return [
+        (at, each) if isinstance(each, str) else (each.get("answer_start", each.get("start")), each["text"])
+        for each, at in zip(listed, starts, strict=True)
+        if each
+    ]
+
+
+def _has(answer: Any, kind: type) -> bool:
+    """Whether it is an object whose text is of that kind."""
+    return isinstance(answer, Mapping) and isinstance(answer.get("text"), kind)
 
 
 def _located(context: str, start: Any, text: str, place: str) -> tuple[int, str]:
     """An answer without a start is taken to be its first occurrence."""
-    if start is None or start == "":
-        if (start := context.find(text)) < 0:
-            raise DataError(f"{place}: the answer {show(text)} is not in the context. Copy it from there exactly.")
-    elif mostly(to_number, [start]) and to_number(start).is_integer():
-        start = int(to_number(start))
-    if not isinstance(start, int) or start < 0 or not text.strip() or not context.startswith(text, start):
+    if start in (None, "") and (start := context.find(text)) < 0:
+        raise DataError(f"{place}: the answer {show(text)} is not in the context. Copy it from there exactly.")
+    at = whole_number_in(start)
+    if at is None or at < 0 or not text.strip() or not context.startswith(text, at):
         raise DataError(
             f"{place}: the context does not have the answer {show(text)} at {show(start)}. "
             "Count answer_start in code points from 0, or leave it out."
         )
-    return start + len(text) - len(text.lstrip()), text.strip()
+    return at + len(text) - len(text.lstrip()), text.strip()

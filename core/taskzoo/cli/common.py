@@ -1,9 +1,13 @@
 """Flags that mean the same in every command, and printing."""
 
-from collections.abc import Callable, Iterable, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
+
+from taskzoo.errors import OutputError
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -55,13 +59,29 @@ def model_flags(command: F) -> F:
     return task_flag(device_flag(threads_flag(max_length_flag(trust_flag(command)))))
 
 
+@contextmanager
+def printing() -> Iterator[None]:
+    """Standard output may be a file on a full disk. click ends quietly where it is a pipe that was closed."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        with suppress(OSError):
+            sys.stdout.close()  # or Python tries again as it exits
+        raise OutputError(
+            f"Cannot write to standard output: {error.strerror}. What it got is cut short. Free some space."
+        ) from error
+
+
 def show(renderable: "RenderableType") -> None:
     from rich.console import Console
 
     console = Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
         console.width = 160
-    console.print(renderable)
+    with printing():
+        console.print(renderable)
 
 
 def show_table(header: Sequence[str], rows: Iterable[Sequence[str]], title: str | None = None, whole: int = 0) -> None:
@@ -77,7 +97,8 @@ def show_table(header: Sequence[str], rows: Iterable[Sequence[str]], title: str 
 def show_json(value: Any) -> None:
     from taskzoo.writers import json_bytes
 
-    click.echo(json_bytes(value), nl=False)
+    with printing():
+        click.echo(json_bytes(value), nl=False)
 
 
 def report_truncation(truncated: int, max_length: int) -> None:

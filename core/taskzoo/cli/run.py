@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import os
 import sys
-import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
+from collections.abc import Iterable, Sequence
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,15 +13,10 @@ import click
 
 from taskzoo.cli import common
 from taskzoo.cli.task_flags import TaskCommand, flag, given, option_flags
-from taskzoo.errors import DataError, InputError, OutputError
+from taskzoo.errors import InputError
 
 if TYPE_CHECKING:
-    from taskzoo.data import Data
     from taskzoo.model import Model
-
-_CHUNK_CHARS = 400_000
-"""With long texts, chunks end here, which keeps the progress bar moving."""
-_LOG_EVERY_S = 60
 
 
 def _flags(ctx: click.Context, values: dict[str, Any]) -> list[click.Option]:
@@ -95,47 +89,57 @@ def run(
     `taskzoo run MODEL --help` also lists the options of the model's task.
     """
     from taskzoo.data import Data
+    from taskzoo.progress import Progress
+    from taskzoo.streaming import check_apart, predict_chunks
     from taskzoo.usage import counting
-    from taskzoo.writers import write_file, write_jsonl
+    from taskzoo.writers import file_writer, write_jsonl
 
-    fields, options = given(rest.items(), "field"), given(rest.items(), "option")
+    fields, options, job = (given(rest.items(), group) for group in ("field", "option", "job"))
     if sum(map(bool, (texts, fields, sources))) != 1:
         raise click.UsageError("Give the input in one way: as TEXT, with --input FILE, or with the task's own flags.")
-    output, job = Path(destination) if destination else None, given(rest.items(), "job")
+    found, data = ctx.meta["found"], Data.of(sources, columns)
+    output = Path(destination).expanduser() if destination and destination != "-" else None
     if output and sources and (output.is_dir() or not output.suffix or str(destination).endswith(("/", os.sep))):
-        found = ctx.meta["found"]
         settings = {"options": options, "device": device, "threads": threads, "max_length": max_length, **job}
-        with redirect_stdout(sys.stderr), _progress() as show:  # Ray prints its notices
-            report = found.host.load("runner", "bulk")(
-                found, Data.of(sources, columns), output, progress=show, **settings
-            )
+        with redirect_stdout(sys.stderr), Progress("Row") as progress:  # Ray prints its notices
+            report = found.host.load("runner", "bulk")(found, data, output, progress=progress.update, **settings)
         if as_json:
             common.show_json(report)
         click.echo(f"{output} holds the results of {report.rows:,} rows.", err=True)
         return
     if job:
         raise click.UsageError(f"--{min(job).replace('_', '-')} needs --input, and a folder as --output.")
-    if output and output.exists() and any(Path(each).exists() and output.samefile(each) for each in sources):
-        raise OutputError(f"{output} is the input too, and would be lost. Choose another --output.")
-    model: Model = ctx.meta["found"].load(device, threads, max_length)
-    with counting() as usage:
-        typed = [fields] if fields else list(texts)
-        batches = _batches(model, Data.of(sources, columns)) if sources else iter([typed])
-        chunks = ((inputs, model.predict(inputs, **options)) for inputs in batches)
-        if output:
-            write_file(chunks, output)
-            click.echo(f"Wrote {output}", err=True)
+    write = output and file_writer(output)
+    if sources:
+        data.split()  # a missing file is found before the model is loaded
+    if output:
+        check_apart(data, output)
+    model: Model = found.load(device, threads, max_length)
+    typed = [fields] if fields else list(texts)
+    with counting() as usage, Progress("Row") as progress:
+        if write:
+            chunks = predict_chunks(model, data, options, progress.update) if sources else None
+            write(chunks or [(typed, model.predict(typed, **options))])
         elif sources:
-            write_jsonl(chunks, sys.stdout.buffer)
-        elif as_json:
-            common.show_json(next(chunks)[1])
-        elif (pieces := _pieces(model, typed, options)) is not None:
-            for piece in pieces:
-                click.echo(piece, nl=False)
-            click.echo()
+            with common.printing():  # results that scroll past show the progress by themselves
+                shown = None if sys.stdout.isatty() else progress.update
+                write_jsonl(predict_chunks(model, data, options, shown), sys.stdout.buffer)
         else:
-            common.show(model.pipeline.render(*next(chunks)))
+            _show(model, typed, options, as_json)
+    if output:
+        click.echo(f"Wrote {output}", err=True)
     common.report_truncation(usage.truncated, model.max_length)
+
+
+def _show(model: Model, inputs: Sequence[Any], options: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        common.show_json(model.predict(inputs, **options))
+    elif (pieces := _pieces(model, inputs, options)) is not None:
+        for piece in pieces:
+            click.echo(piece, nl=False)
+        click.echo()
+    else:
+        common.show(model.pipeline.render(inputs, model.predict(inputs, **options)))
 
 
 def _pieces(model: Model, inputs: Sequence[Any], options: dict[str, Any]) -> Iterable[str] | None:
@@ -148,66 +152,3 @@ def _pieces(model: Model, inputs: Sequence[Any], options: dict[str, Any]) -> Ite
     except InputError as error:
         raise InputError(f"Input 0: {error}") from None
     return model.pipeline.pieces(item, parse(model.plugin.task.options, options))
-
-
-@contextmanager
-def _progress() -> Iterator[Callable[[int, int | None], None]]:
-    """A function that shows the rows done and the rows in all: as a bar, or in a log as a line a minute."""
-    from rich.console import Console
-    from rich.progress import MofNCompleteColumn, Progress
-
-    columns, console = (*Progress.get_default_columns(), MofNCompleteColumn()), Console(stderr=True)
-    # One part of a slow model can take minutes, and the estimate needs several.
-    progress = Progress(
-        *columns, console=console, redirect_stdout=False, refresh_per_second=2, speed_estimate_period=600
-    )
-    logged = time.monotonic()
-
-    def show(done: int, total: int | None) -> None:
-        nonlocal logged
-        if not progress.task_ids:
-            progress.add_task("Running", total=total, completed=done)
-            progress.start()
-        progress.update(progress.task_ids[0], completed=done)
-        if not console.is_terminal and time.monotonic() - logged > _LOG_EVERY_S:
-            logged = time.monotonic()
-            click.echo(f"Done {done:,}{f' of {total:,}' if total else ''} rows.", err=True)
-
-    try:
-        yield show
-    finally:
-        if progress.task_ids:
-            progress.stop()
-
-
-def _batches(model: Model, data: Data) -> Iterator[Sequence[Any]]:
-    from taskzoo.model import CHUNK_ITEMS
-
-    # A first pass finds a bad row before any work is spent, and gives the total. A pipe can be read only once.
-    again = all(Path(source).is_file() or Path(source).is_dir() for source in data.sources)
-    total = sum(1 for _ in _inputs(model, data)) if again else None
-    with _progress() as show:
-        show(0, total)
-        batch, chars = [], 0
-        for done, item in enumerate(_inputs(model, data), 1):
-            batch.append(item)
-            chars += len(str(item))
-            if len(batch) == CHUNK_ITEMS or chars > _CHUNK_CHARS:
-                yield batch
-                show(done, total)
-                batch, chars = [], 0
-        if batch:
-            yield batch
-            show(done, total)
-
-
-def _inputs(model: Model, data: Data) -> Iterator[Any]:
-    from taskzoo.task import input_of
-
-    for record in data.records(*model.plugin.task.inputs):
-        item = input_of(record)
-        try:
-            model.pipeline.check(item)
-        except InputError as error:
-            raise DataError(f"{record.place}: {error}") from None
-        yield item

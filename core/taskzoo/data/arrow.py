@@ -8,6 +8,7 @@ from functools import cache
 from typing import Any
 
 from taskzoo.data.files import open_bytes
+from taskzoo.data.values import show
 from taskzoo.errors import DataError, needs_extra
 
 HUB_PREFIX = "hf:"
@@ -33,14 +34,27 @@ class _Row(Mapping[str, Any]):
         return len(self._names)
 
 
-def _batch_rows(batch: Any) -> Iterator[_Row]:
-    names, column = batch.schema.names, cache(lambda name: batch.column(name).to_pylist())
-    return (_Row(names, column, index) for index in range(len(batch)))
-
-
 def _rows(source: str, batches: Iterable[Any]) -> Iterator[tuple[str, Any]]:
-    rows = (row for batch in batches for row in _batch_rows(batch))
+    rows = (row for batch in batches for row in _batch_rows(source, batch))
     return ((f"{source}, row {number}", row) for number, row in enumerate(rows, 1))
+
+
+def _batch_rows(source: str, batch: Any) -> Iterator[_Row]:
+    names = batch.schema.names
+
+    @cache
+    def column(name: str) -> Any:
+        if names.count(name) > 1:
+            raise DataError(f"{source} has two columns named {show(name)}. Rename one.")
+        try:
+            return batch.column(name).to_pylist()
+        except (ValueError, OverflowError) as error:  # such as nanoseconds, or a date past 9999
+            raise DataError(
+                f"{source} has a value that only Parquet can hold, in the column {show(name)} ({error}). "
+                "Mend it, or if the column is only to be copied, choose Parquet as output."
+            ) from None
+
+    return (_Row(names, column, index) for index in range(len(batch)))
 
 
 def parquet_rows(source: str) -> tuple[Iterator[tuple[str, Any]], dict[str, list[str]]]:
@@ -69,7 +83,7 @@ def _open_parquet(source: str) -> Iterator[Any]:
     with open_bytes(source) as stream:
         try:
             yield pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-        except pyarrow.ArrowException as error:
+        except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
             raise DataError(f"{source} is not a whole Parquet file ({error}). Copy or write it again.") from None
 
 

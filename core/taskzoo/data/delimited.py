@@ -1,21 +1,65 @@
-"""Splits the lines of a CSV or TSV file into rows of cells."""
+"""Makes records of a CSV or TSV file: finds its delimiter, and splits its lines into cells."""
 
 import csv
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
+from contextlib import suppress
+from functools import partial
+from itertools import chain, islice
 
-from taskzoo.data.files import MAX_CHARS
+from taskzoo.data.chunks import chunked
+from taskzoo.data.files import MAX_CHARS, read_lines, suffix_of
+from taskzoo.data.matching import SAMPLE_ROWS, Wanted
+from taskzoo.data.shapes import BadRow, Record
+from taskzoo.data.tables import Row, Table, named_row, read_table
+from taskzoo.data.values import CONVERTERS, Converter, to_number
 from taskzoo.errors import DataError
 
-Row = tuple[int, list[str]]
-"""The number of a row's first line, and its cells."""
-
+_HEAD_CHARS = 2_000_000
+"""The first lines are split once for each delimiter, so fewer are taken if they are long."""
+_EXCEL_HINT = re.compile(r"sep=([,;\t|])\n", re.IGNORECASE)
 # A lone quote in the middle of a cell, which no spreadsheet writes.
 _STRAY_QUOTE = re.compile(r'(?:^|\t)[^"\t]+"[^"\t\n]')
 
 
-def split_rows(source: str, head: Sequence[str], rest: Iterable[str], delimiter: str) -> Iterator[Row]:
+def delimited_records(source: str, wanted: Wanted) -> Iterator[Record | BadRow]:
+    lines = read_lines(source)
+    head = next(chunked(lines, SAMPLE_ROWS, _HEAD_CHARS, len), [])
+    if head and (stated := _EXCEL_HINT.fullmatch(head[0])):
+        head[0], delimiter = "\n", stated[1]
+    else:
+        delimiter = _delimiter(source, head, wanted)
+    # Spreadsheets write semicolons exactly where the comma marks decimals.
+    converters: dict[str, Converter] = {**CONVERTERS, "number": partial(to_number, decimal_comma=delimiter == ";")}
+    rows = _split_rows(source, head, lines, delimiter)
+    if sample := list(islice(rows, SAMPLE_ROWS)):
+        yield from read_table(Table(source, "line", converters, delimiter), sample, rows, wanted)[1]
+
+
+def _delimiter(source: str, head: Sequence[str], wanted: Wanted) -> str:
+    """The one that shows a header, or else the one that splits most rows alike."""
+    usual = "\t" if suffix_of(source) == ".tsv" else ","
+    samples: dict[str, list[Row]] = {delimiter: [] for delimiter in (usual, "\t", ";", ",", "|")}
+    for delimiter, sample in samples.items():
+        with suppress(DataError):  # A wrong delimiter, or the end of `head`, can break a quoted cell.
+            sample.extend(_split_rows(source, head, (), delimiter))
+    named = {each: at for each, sample in samples.items() if (at := named_row(sample, wanted)) is not None}
+    if named:
+        best = min(named, key=lambda each: (samples[each][named[each]][0], -len(samples[each][named[each]][1])))
+        # A spreadsheet that writes semicolons shows none in a single column, and puts no quotes round its commas.
+        header, *body = (len(cells) for _, cells in samples[best][named[best] :])
+        return ";" if best == "," and header == 1 and 1 in body and max(body) > 1 else best
+
+    def rows_alike(delimiter: str) -> int:
+        return max(Counter(len(cells) for _, cells in samples[delimiter] if len(cells) > 1).values(), default=0)
+
+    # Commas lose a tie: they are common inside cells, in prose and as decimal marks.
+    best = max("\t;,", key=rows_alike)
+    return best if usual == "," and 2 * rows_alike(best) > len(samples[best]) else usual
+
+
+def _split_rows(source: str, head: Sequence[str], rest: Iterable[str], delimiter: str) -> Iterator[Row]:
     """The rows that are not blank. `head`, the first lines, shows how the file is written."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARS))
     lines = chain(head, rest)
@@ -36,8 +80,9 @@ def _csv_rows(source: str, lines: Iterator[str], delimiter: str, spaced: bool) -
             yield number, cells
             number = reader.line_num + 1
     except csv.Error as error:
+        problem = f"runs past {MAX_CHARS:,} characters" if "limit" in str(error) else "is not closed properly"
         raise DataError(
-            f"{source}, line {number}: a quoted cell is not closed properly ({error}). "
+            f"{source}, line {number}: a quoted cell {problem}. "
             'Put quotes around the whole cell, and write each quote inside it as "".'
         ) from None
 

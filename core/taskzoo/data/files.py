@@ -19,13 +19,11 @@ MAX_CHARS = 32_000_000
 """The longest line, field or JSON item: ten times a long novel."""
 
 _SHEET = re.compile(r"(.*\.xlsx(?:\.gz)?):([^:/\\]+)", re.IGNORECASE)
-_BAD_BYTE = re.compile("[\udc80-\udcff]")
-_SAVE_AS_UTF8 = 'Save it as UTF-8 (in a spreadsheet, as "CSV UTF-8").'
 
 
 @cache
 def warn_once(message: str) -> None:
-    """Of something left out of the data, which a command may read several times."""
+    """Of something doubtful in the data, which a command may read several times."""
     logging.getLogger("taskzoo").warning(message)
 
 
@@ -48,8 +46,11 @@ def reading(source: str) -> Iterator[None]:
     """Turn a failure to read `source` inside the block into a DataError."""
     try:
         yield
-    except UnicodeDecodeError:
-        raise DataError(f"{name_of(source)} is not UTF-8 text. {_SAVE_AS_UTF8}") from None
+    except UnicodeDecodeError as error:
+        near = error.object[max(error.start - 30, 0) : error.end + 10].decode(errors="replace")
+        raise DataError(
+            f'{name_of(source)} is not UTF-8 text, at {near!r}. Save it as UTF-8 (in a spreadsheet, as "CSV UTF-8").'
+        ) from None
     except (gzip.BadGzipFile, zlib.error, EOFError) as error:
         raise DataError(f"{source} is not a whole gzip file ({error}). Copy or compress it again.") from None
     except OSError as error:
@@ -70,9 +71,9 @@ def open_bytes(source: str) -> Iterator[IO[bytes]]:
 
 
 @contextmanager
-def open_text(source: str, errors: str = "strict") -> Iterator[TextIO]:
+def open_text(source: str) -> Iterator[TextIO]:
     with open_bytes(source) as stream:
-        text = io.TextIOWrapper(stream, encoding="utf-8-sig", errors=errors)
+        text = io.TextIOWrapper(stream, encoding="utf-8-sig")
         try:
             yield text
         finally:
@@ -82,13 +83,10 @@ def open_text(source: str, errors: str = "strict") -> Iterator[TextIO]:
 
 def read_lines(source: str) -> Iterator[str]:
     """Every line with its ending, which is always a line feed."""
-    with open_text(source, errors="surrogateescape") as text:
+    with open_text(source) as text:
         for number, line in enumerate(iter(partial(text.readline, MAX_CHARS + 1), ""), 1):
             if len(line) > MAX_CHARS:
                 raise DataError(f"{name_of(source)}, line {number} is longer than {MAX_CHARS:,} characters. Split it.")
-            # UTF-16 without a byte-order mark is valid UTF-8, in which every other byte is NUL.
-            if (not line.isascii() and _BAD_BYTE.search(line)) or (number == 1 and 3 * line.count("\0") >= len(line)):
-                raise DataError(f"{name_of(source)} is not UTF-8 text, as line {number} shows. {_SAVE_AS_UTF8}")
             # Where files were joined, each one's byte-order mark clings to the start of its first line.
             yield line[1:] if line[0] == "\ufeff" and line[1:2].strip() else line
 

@@ -12,6 +12,7 @@ from taskzoo.errors import DataError
 _CHUNK_CHARS = 1 << 16
 _SPACE = re.compile(r"\s*")
 _DECODER = json.JSONDecoder()
+_MEND = "Mend it, or copy the file again if it is cut short."
 
 
 def _invalid(place: str, error: Exception, remedy: str) -> DataError:
@@ -27,7 +28,7 @@ def json_document(source: str) -> Any:
         return json.loads(content)
     except (ValueError, RecursionError) as error:
         where = f", line {error.lineno}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else ""
-        raise _invalid(name_of(source) + where, error, "Mend it, or copy the file again if it is cut short.") from None
+        raise _invalid(name_of(source) + where, error, _MEND) from None
 
 
 def json_lines(source: str) -> Iterator[tuple[str, Any]]:
@@ -63,8 +64,7 @@ def _list_items(source: str, window: "_Window") -> Iterator[tuple[str, Any]]:
     except (ValueError, RecursionError) as error:
         if isinstance(error, UnicodeDecodeError):
             raise
-        remedy = f"Write one list of objects, each under {MAX_CHARS:,} characters."
-        raise _invalid(f"{source}, item {number}", error, remedy) from None
+        raise _invalid(f"{source}, item {number}", error, _MEND) from None
 
 
 class _Window:
@@ -98,6 +98,9 @@ class _Window:
             try:
                 value, self._at = _DECODER.raw_decode(self._buffer, self._at)
                 return value
-            except json.JSONDecodeError:
-                if not self._refill():
+            except json.JSONDecodeError as error:
+                if self._refill():
+                    continue
+                if len(self._buffer) < MAX_CHARS:
                     raise
+                raise ValueError(f"{error.msg}, or the item is longer than {MAX_CHARS:,} characters") from None

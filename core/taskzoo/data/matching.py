@@ -14,16 +14,27 @@ SAMPLE_ROWS = 200
 
 _NAMES = ".names"
 _IGNORED = re.compile(r"[\s_-]")
+_LONGEST_HEADER = 200
+"""A longer cell matches only as it is written, since rows of long texts are tried as headers too."""
 
 
 def _plain(header: str) -> str:
-    return _IGNORED.sub("", header).casefold()
+    return header if len(header) > _LONGEST_HEADER else _IGNORED.sub("", header).casefold()
+
+
+def _plain_names(column: Column) -> set[str]:
+    return {_plain(name) for name in (column.name, *column.aliases)}
 
 
 class Field(NamedTuple):
     column: Column
     key: Any  # Indexes a row: a position in a list, or a key of an object.
     convert: Converter
+
+    def fits(self, values: Sequence[Any]) -> bool:
+        """One fraction among whole numbers shows that they are all scores."""
+        fractions = (isinstance(value, float) and value % 1 > 0 for value in values)
+        return mostly(self.convert, values) and not (self.column.kind == "label" and any(fractions))
 
 
 @dataclass(frozen=True)
@@ -99,12 +110,10 @@ class Wanted:
         )
 
     def knows(self, header: str) -> bool:
-        names = (name for shape in self.shapes for column in shape.columns for name in (column.name, *column.aliases))
-        return _plain(header) in map(_plain, names)
+        return any(_plain(header) in _plain_names(column) for shape in self.shapes for column in shape.columns)
 
-    def locate(self, shape: Shape, headers: Sequence[str]) -> dict[Column, int] | None:
+    def _locate(self, shape: Shape, headers: Sequence[str], plain: Sequence[str]) -> dict[Column, int] | None:
         """The position of each of the shape's columns, or None if a required or chosen one is missing."""
-        plain = [_plain(header) for header in headers]
         found: dict[Column, int] = {}
         for column in shape.columns:
             if (choice := self.chosen.get(column.name)) is None:
@@ -135,15 +144,17 @@ class Wanted:
         self, headers: Sequence[str], keys: Sequence[Any], converters: Callable[[Any], Mapping[str, Converter]]
     ) -> list[Layout]:
         """A layout for each shape whose columns are among `headers`. `keys` index a row, one for each header."""
+        plain = [_plain(header) for header in headers]
         return [
             Layout(shape, tuple(self.bind(c, keys[at], converters(keys[at])) for c, at in found.items()))
             for shape in self.shapes
-            if (found := self.locate(shape, headers))
+            if (found := self._locate(shape, headers, plain))
         ]
 
     def mismatch(self, place: str, headers: Sequence[str], advice: str = "") -> DataError:
-        missing = [c.name for c in self.shapes[0].columns if c.required and c.name not in map(_plain, headers)]
-        example = (missing or [self.shapes[0].columns[0].name])[0]
+        plain = set(map(_plain, headers))
+        lacking = [[c.name for c in x.columns if c.required and not plain & _plain_names(c)] for x in self.shapes]
+        example = min(filter(None, lacking), key=len, default=[self.shapes[0].columns[0].name])[0]
         chosen = "".join(f" --columns {name}={header}" for name, header in self.chosen.items())
         return DataError(
             f"{place}: found the columns {show(list(headers))}, but the task needs {self}"
@@ -160,7 +171,7 @@ def best_layout(layouts: Sequence[Layout], sample: Sequence[Any]) -> Layout:
     """
 
     def misfits(layout: Layout) -> set[Any]:
-        return {key for _, key, convert in layout.fields if not mostly(convert, [row[key] for row in sample])}
+        return {each.key for each in layout.fields if not each.fits([row[each.key] for row in sample])}
 
     unread = misfits(layouts[0])
     fitting = (layout for layout in layouts if unread <= {f.key for f in layout.fields} and not misfits(layout))

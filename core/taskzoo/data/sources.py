@@ -2,26 +2,29 @@
 
 import hashlib
 import os
-from collections.abc import Iterator, Mapping, Sequence
+import stat
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from taskzoo.data.arrow import HUB_PREFIX, hub_rows, parquet_rows
-from taskzoo.data.files import STDIN, name_of, placed_lines, reading, split_sheet, suffix_of
+from taskzoo.data.delimited import delimited_records
+from taskzoo.data.files import STDIN, name_of, open_text, placed_lines, reading, split_sheet, suffix_of, warn_once
 from taskzoo.data.json_files import json_document, json_items, json_lines
 from taskzoo.data.matching import Wanted
 from taskzoo.data.objects import object_records
 from taskzoo.data.shapes import BadRow, Record, Shape
-from taskzoo.data.tables import table_records
+from taskzoo.data.values import show
 from taskzoo.data.workbooks import workbook_records
 from taskzoo.errors import DataError
 
+_HEAD_CHARS = 65_536
 _TEXT_SUFFIXES = (".txt", ".text")
 _MARKERS = ("_SUCCESS", "_metadata", "_common_metadata")
 """What Spark and Dask write beside their shards."""
-_TABLE_READERS = {".csv": table_records, ".tsv": table_records, ".xlsx": workbook_records}
+_TABLE_READERS = {".csv": delimited_records, ".tsv": delimited_records, ".xlsx": workbook_records}
 _OTHER_SPREADSHEETS = (".xls", ".xlsb", ".xlsm", ".ods", ".numbers")
 _OBJECT_READERS = {".jsonl": json_lines, ".ndjson": json_lines, ".json": json_items}
 
@@ -47,8 +50,13 @@ class Data:
     ) -> "Data":
         if isinstance(data, Data):
             return replace(data, columns={**data.columns, **columns}) if columns else data
-        sources = [data] if isinstance(data, str | os.PathLike) else data
-        return cls(tuple(os.fspath(source) for source in sources), dict(columns or {}))
+        sources = [data] if isinstance(data, str) or not isinstance(data, Iterable) else list(data)
+        if others := [each for each in sources if not isinstance(each, str | os.PathLike)]:
+            raise DataError(
+                f"Data is named by its path, and {show(others[0])} is none. Save it as a file, and name that."
+            )
+        # Not Path.expanduser, which would also rewrite ./- and hf: names.
+        return cls(tuple(map(os.path.expanduser, sources)), dict(columns or {}))
 
     def split(self) -> list["Data"]:
         """One Data for each file or hf: source. Folders are expanded in sorted order, without hidden entries."""
@@ -56,15 +64,11 @@ class Data:
             raise DataError("No data was given. Name a file, a folder or an hf: data set.")
         parts = []
         for source in self.sources:
-            if source == STDIN or source.startswith(HUB_PREFIX):
-                parts.append(replace(self, sources=(source,)))
-                continue
+            one = replace(self, sources=(source,))
             with reading(source):
-                path = Path(split_sheet(source)[0])
-                path.stat()
-                if not path.is_dir():
-                    parts.append(replace(self, sources=(source,)))
-                elif files := list(_files_in(path)):
+                if one.path is None or not stat.S_ISDIR(one.path.stat().st_mode):
+                    parts.append(one)
+                elif files := list(_files_in(one.path)):
                     parts += [replace(self, sources=(str(file),), _from_folder=True) for file in files]
                 else:
                     raise DataError(f"The folder {source} holds no files. Name one that holds the data.")
@@ -93,15 +97,21 @@ class Data:
     def records(self, *shapes: Shape) -> Iterator[Record]:
         """Every record of every source, as a stream. For each source, the first shape that fits wins."""
         wanted = Wanted.of(shapes, self.columns)
+        texts = {x.name for shape in shapes for x in shape.columns if x.kind == "text" and x.required}
         # The readers are made first, so that a missing or unknown file is reported before any work is done.
         for source, records in [(part.sources[0], part._reader(wanted)) for part in self.split()]:
-            record = None
+            record, blank, first_blank = None, 0, ""
             for record in records:
                 if isinstance(record, BadRow):
                     raise DataError(record.message)
+                for name, value in record.values.items():
+                    if name in texts and isinstance(value, str) and (not value or value.isspace()):
+                        blank, first_blank = blank + 1, first_blank or f"{record.place}: {name} is empty"
                 yield record
             if record is None:
                 raise DataError(f"{name_of(source)} holds no records. Add some, or leave it out.")
+            if blank:  # the sign of a wrong column, of merged cells, or of a row of units
+                warn_once(f"{first_blank}. Such texts ({blank:,}) are used as they are.")
 
     def rows(self, *shapes: Shape) -> Iterator[Record | BadRow]:
         """As `records`, but it goes on past a bad row, and a source may be empty."""
@@ -117,6 +127,11 @@ class Data:
                 yield place, line
             if blank:
                 raise DataError(f"{name_of(source)} is empty. Add some data, or leave it out.")
+
+    def head(self) -> str:
+        """The first characters of a single file, by which a plugin can tell its formats apart."""
+        with open_text(self._only([part._file() for part in self.split()])) as text:
+            return text.read(_HEAD_CHARS)
 
     def document(self) -> Any:
         """A single JSON file, parsed whole: for a plugin's own formats."""
@@ -148,6 +163,8 @@ class Data:
             known = ", ".join((*_TEXT_SUFFIXES, *_TABLE_READERS, *_OBJECT_READERS, ".parquet"))
             raise DataError(f"{source} is of no known type ({known}). Move it out of the folder, or name the files.")
         layout = wanted.single_text(name_of(source))
+        if self.columns:
+            warn_once(f"{name_of(source)} is read as one text a line, so --columns does not apply to it.")
         shape, name = layout.shape.name, layout.fields[0].column.name
         lines = ((place, {name: line}) for place, line in placed_lines(source) if line.strip())
         return (Record(shape, values, place, values) for place, values in lines)

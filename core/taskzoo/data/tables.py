@@ -1,22 +1,19 @@
-"""Makes records of a table: finds its delimiter, and whether it has a header."""
+"""Makes records of a table, with or without a header."""
 
-import re
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, islice, starmap
+from itertools import chain, starmap
 
-from taskzoo.data.delimited import Row, split_rows
-from taskzoo.data.files import read_lines, suffix_of
-from taskzoo.data.matching import SAMPLE_ROWS, Layout, Wanted, best_layout
+from taskzoo.data.matching import Layout, Wanted, best_layout
 from taskzoo.data.shapes import BadRow, Record
 from taskzoo.data.values import CONVERTERS, Converter, mostly, show, to_number
 from taskzoo.errors import DataError
 
+Row = tuple[int, list[str]]
+"""The number of a row's first line, and its cells."""
+
 _MAX_TITLE_ROWS = 10
-_EXCEL_HINT = re.compile(r"sep=([,;\t|])\n", re.IGNORECASE)
 _TOTALS = ("total", "totals", "grand total", "sum", "average", "mean")
 # Only how a cell looks matters where this is used, so 1,234 is a number either way.
 _any_number = partial(to_number, decimal_comma=True)
@@ -31,23 +28,10 @@ class Table:
     """What its rows are called in messages."""
     converters: Mapping[str, Converter]
     delimiter: str = ""
+    """A sheet has none, and so no row whose cells can have slipped."""
 
     def place(self, number: int) -> str:
         return f"{self.name}, {self.unit} {number}"
-
-
-def table_records(source: str, wanted: Wanted) -> Iterator[Record | BadRow]:
-    lines = read_lines(source)
-    head = list(islice(lines, SAMPLE_ROWS))
-    if head and (stated := _EXCEL_HINT.fullmatch(head[0])):
-        head[0], delimiter = "\n", stated[1]
-    else:
-        delimiter = _delimiter(source, head, wanted)
-    # Spreadsheets write semicolons exactly where the comma marks decimals.
-    converters = dict(CONVERTERS, number=_any_number if delimiter == ";" else to_number)
-    rows = split_rows(source, head, lines, delimiter)
-    if sample := list(islice(rows, SAMPLE_ROWS)):
-        yield from read_table(Table(source, "line", converters, delimiter), sample, rows, wanted)[1]
 
 
 def read_table(
@@ -63,16 +47,18 @@ def read_table(
 
     def record(number: int, cells: list[str]) -> Record | BadRow:
         place = table.place(number)
-        if len(cells) != width and (len(cells) < least or len(_trimmed(cells)) > least):
+        if table.delimiter and len(cells) != width and (len(cells) < least or len(_trimmed(cells)) > least):
             return BadRow(
-                f"{place} has {len(cells)} cells, but line {first_number} has {width}: {show(cells)}. "
-                f"Give every row the same columns, and put quotes around a cell that holds {table.delimiter!r}."
+                f"{place} has {len(cells)} cell{'s' * (len(cells) > 1)}, but line {first_number} has {width}: "
+                f"{show(cells)}. Give every row the same columns, "
+                f"and put quotes around a cell that holds {table.delimiter!r}."
             )
         if cells == header and width > 1:
             return BadRow(f"{place} repeats the header. Remove that {table.unit}.")
         if not all(cells[key] for key in texts) and _is_total(cells):
             return BadRow(f"{place} looks like a row of totals: {show(cells)}. Remove it.")
-        return layout.record(cells, place, dict(zip(names, cells, strict=False)))
+        own = names if len(cells) <= width else _names(header or [], len(_trimmed(cells)))
+        return layout.record(cells, place, dict(zip(own, cells, strict=False)))
 
     return layout, starmap(record, chain(sample[start:], rest))
 
@@ -82,7 +68,7 @@ def _names(header: list[str], width: int) -> list[str]:
     names: dict[str, None] = {}
     taken = set(header)
     for at in range(width):
-        name = header[at] if header else ""
+        name = header[at] if at < len(header) else ""
         if not name.strip() or name in names:
             name = str(at + 1)
             while name in taken:
@@ -105,43 +91,27 @@ def _trimmed(cells: list[str]) -> list[str]:
 def _is_prose(cell: str) -> bool:
     """Whether a cell reads as running text, not as a name. Scripts without spaces are judged by length."""
     cell = cell.strip()
-    words = len(cell.split())
+    words = len(cell.split(maxsplit=3))
     ends_sentence = cell.endswith(tuple(".?!。？！"))
     return words > 3 or (words > 1 and ends_sentence) or (not cell.isascii() and (ends_sentence or len(cell) > 24))
 
 
-def _named_row(sample: Sequence[Row], wanted: Wanted) -> int | None:
+def _may_be_labels(cells: Sequence[str]) -> bool:
+    return 2 * len(set(cells)) <= len(cells) and all(len(x.split(maxsplit=1)) == 1 and not _is_prose(x) for x in cells)
+
+
+def named_row(sample: Sequence[Row], wanted: Wanted) -> int | None:
     """The index of the first row that names a shape's columns."""
     for index, (_, cells) in enumerate(sample[: _MAX_TITLE_ROWS + 1]):
-        for shape in wanted.shapes:
-            found = wanted.locate(shape, cells) or {}
-            if any(not wanted.chosen.get(column.name, "").isdecimal() for column in found):
-                return index
+        layouts = wanted.layouts(cells, range(len(cells)), lambda _: CONVERTERS)
+        if any(not wanted.chosen.get(each.column.name, "").isdecimal() for x in layouts for each in x.fields):
+            return index
     return None
-
-
-def _delimiter(source: str, head: Sequence[str], wanted: Wanted) -> str:
-    """The one that shows a header, or else the one that splits most rows alike."""
-    usual = "\t" if suffix_of(source) == ".tsv" else ","
-    samples: dict[str, list[Row]] = {delimiter: [] for delimiter in (usual, "\t", ";", ",", "|")}
-    for delimiter, sample in samples.items():
-        with suppress(DataError):  # A wrong delimiter, or the end of `head`, can break a quoted cell.
-            sample.extend(split_rows(source, head, (), delimiter))
-    named = {each: at for each, sample in samples.items() if (at := _named_row(sample, wanted)) is not None}
-    if named:
-        return min(named, key=lambda each: (samples[each][named[each]][0], -len(samples[each][named[each]][1])))
-
-    def rows_alike(delimiter: str) -> int:
-        return max(Counter(len(cells) for _, cells in samples[delimiter] if len(cells) > 1).values(), default=0)
-
-    # Commas lose a tie: they are common inside cells, in prose and as decimal marks.
-    best = max("\t;,", key=rows_alike)
-    return best if usual == "," and 2 * rows_alike(best) > len(samples[best]) else usual
 
 
 def _layout(table: Table, sample: Sequence[Row], wanted: Wanted) -> tuple[Layout, list[str] | None, int]:
     """The layout, the header if there is one, and the index of the first row of data."""
-    at = _named_row(sample, wanted)
+    at = named_row(sample, wanted)
     number, first = sample[at or 0]
     place, converters = table.place(number), table.converters
     body = [cells for _, cells in sample[(at or 0) + 1 :] if len(cells) >= len(_trimmed(first))]
@@ -226,6 +196,8 @@ def _by_position(rows: Sequence[list[str]], wanted: Wanted, converters: Mapping[
         cells = [(column.kind, [row[at] for row in rows]) for at, column in enumerate(columns)]
         # Labels vary less than their texts, which shows when short texts and labels have changed places.
         variety = {kind: len(set(values)) for kind, values in cells}
+        if "label" in variety and any(kind == "text" and _may_be_labels(values) for kind, values in cells):
+            continue
         if variety.get("label", 0) <= variety.get("text", len(rows)) and all(looks_like(*each) for each in cells):
             fields = tuple(wanted.bind(column, at, converters) for at, column in enumerate(columns))
             layouts.append(Layout(shape, fields, by_position=True))

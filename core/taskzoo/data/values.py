@@ -6,6 +6,7 @@ import reprlib
 import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal
+from functools import cache
 from typing import Any
 
 from taskzoo.errors import InputError
@@ -51,6 +52,18 @@ def to_number(value: Any, decimal_comma: bool = False) -> float:
     raise ValueError("is not a finite number. Write one such as 3.5, or remove the row")
 
 
+def number_in(value: Any) -> float | None:
+    try:
+        return to_number(value)
+    except ValueError:
+        return None
+
+
+def whole_number_in(value: Any) -> int | None:
+    number = number_in(value)
+    return int(number) if number is not None and number.is_integer() else None
+
+
 def to_label(value: Any) -> str:
     if isinstance(value, str) and (label := value.strip()):
         return unicodedata.normalize("NFC", to_text(label))  # or an accent typed in two ways would make two classes
@@ -62,22 +75,37 @@ def to_label(value: Any) -> str:
     raise ValueError("is not a label. Write a name or a whole number, or remove the row")
 
 
+def label_key(label: str) -> str:
+    """The same for all spellings of a label: in any letter case or width, and 1.0, which pandas writes for 1."""
+    key = unicodedata.normalize("NFKC", label).casefold()
+    return str(number) if "." in key and (number := whole_number_in(key)) is not None else key
+
+
+def speller() -> Callable[[str], str]:
+    """A function that gives all spellings of a label as the first that it met."""
+    first: dict[str, str] = {}
+    return cache(lambda label: first.setdefault(label_key(label), label))
+
+
 CONVERTERS: Mapping[str, Converter] = {"text": to_text, "number": to_number, "label": to_label, "any": lambda v: v}
 
 
 def class_converters(names: Sequence[str]) -> Mapping[str, Converter]:
     """Converters for a column that stores indices into `names`."""
+    # A number is an index, even among classes that are named by numbers.
+    exact = {name: name for name in names if not name.isdecimal()}
+    folded = {label_key(name): name for name in exact if number_in(name) is None}
 
     def to_name(value: Any) -> str:
-        if isinstance(value, str) and value.strip() in names and not value.strip().isdecimal():
-            return value.strip()
-        if (number := to_number(value) if mostly(to_number, [value]) else None) == -1:
+        if isinstance(value, str) and (name := exact.get(value.strip()) or folded.get(label_key(value.strip()))):
+            return name
+        if (number := whole_number_in(value)) == -1:
             raise UnlabelledError(
                 "marks a row without a label. Choose a labelled split, or save a copy without such rows"
             )
-        if number is None or number % 1 or not 0 <= number < len(names):
+        if number is None or not 0 <= number < len(names):
             raise ValueError(f"is not the number, from 0, of one of the classes {show(list(names))}. Mend the row")
-        return str(names[int(number)])
+        return names[number]
 
     def to_names(value: Any) -> Any:
         return list(map(to_name, value)) if isinstance(value, list) else value

@@ -9,15 +9,16 @@ from functools import cache, partial
 from itertools import chain, islice
 from typing import Any
 
-from taskzoo.data.delimited import Row
 from taskzoo.data.files import open_bytes, split_sheet, warn_once
 from taskzoo.data.matching import SAMPLE_ROWS, Layout, Wanted
 from taskzoo.data.shapes import BadRow, Record
-from taskzoo.data.tables import Table, read_table
+from taskzoo.data.tables import Row, Table, read_table
 from taskzoo.data.values import CONVERTERS, Converter, show
 from taskzoo.errors import DataError, TaskzooError, needs_extra
 
 MAX_UNPACKED_BYTES = 2_000_000_000
+MAX_ROWS = 1_048_576
+"""A spreadsheet's own limit. openpyxl counts up to any row number that a damaged file gives."""
 
 
 class _Fault(str):
@@ -82,6 +83,8 @@ def _rows(sheet: Any, with_formulas: Callable[[], Any]) -> Iterator[Row]:
     """The rows that are not blank. The formulas are read, in step, only if a stored cell turns out to be empty."""
     formula_rows = cache(lambda: _cells(with_formulas()))
     for number, cells in _cells(sheet):
+        if number > MAX_ROWS:
+            raise ValueError(f"a sheet has more than {MAX_ROWS:,} rows")
         texts = [_text(cell) for cell in cells]
         if empty := [at for at, x in enumerate(cells) if x.value is None and x.data_type == "n" and hasattr(x, "row")]:
             written = next(row for other, row in formula_rows() if other == number)
@@ -121,6 +124,6 @@ def _read_sheet(
 
     # A sheet does not store the empty cells at the end of a row.
     width = max(len(cells) for _, cells in sample)
-    rows = ((number, (cells + [""] * width)[:width]) for number, cells in chain(sample, rest))
+    rows = ((number, cells + [""] * (width - len(cells))) for number, cells in chain(sample, rest))
     converters = {kind: partial(convert, converter) for kind, converter in CONVERTERS.items()}
     return read_table(Table(name, "row", converters), list(islice(rows, len(sample))), rows, wanted)

@@ -15,7 +15,7 @@ from taskzoo.options import parse
 from taskzoo.usage import truncation_notice
 from taskzoo_serving.bulk.folder import Folder, Tally, fingerprint, open_folder
 from taskzoo_serving.bulk.outputs import Output
-from taskzoo_serving.bulk.shards import Cutter, Shard, check_columns, digest_of, find_shards
+from taskzoo_serving.bulk.shards import Cutter, Shard, check_columns, find_shards
 from taskzoo_serving.bulk.worker import Recipe, Results, Worker
 
 log = logging.getLogger("taskzoo")
@@ -211,7 +211,7 @@ class _Job:
                     output.write(self._answers(shard, tally), Path(shard.name).suffix, file)
                 finally:
                     # Or results could stand beside rows that they are not of. This also explains any other failure.
-                    if digest_of(shard.source) != shard.digest:
+                    if shard.data.digest() != shard.digest:
                         raise _changed(shard.source)
             self._folder.drop_parts(shard, len(survey.sizes))
 

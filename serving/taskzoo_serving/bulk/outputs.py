@@ -1,7 +1,5 @@
 """Writes a shard's own columns, with a result and an error beside each row."""
 
-import base64
-import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -10,10 +8,10 @@ from typing import Any, BinaryIO
 import numpy as np
 import orjson
 
-from taskzoo import Data, DataError, InputError, Record, Shape, needs_extra
+from taskzoo import Data, InputError, Record, Shape, needs_extra
 from taskzoo.data import BadRow
 from taskzoo.data.arrow import parquet_batches
-from taskzoo.writers import csv_writer, json_text
+from taskzoo.writers import csv_writer, json_text, stored_json, stored_text
 
 FORMATS = ("parquet", "jsonl", "csv", "tsv")
 
@@ -60,27 +58,6 @@ def _kind(value: Any) -> str:
     return type(value).__name__
 
 
-def _spelled(value: Any) -> str:
-    """Values that Parquet has and JSON lacks: bytes, decimals, durations."""
-    return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
-
-
-def _json(value: Any) -> bytes:
-    try:
-        return orjson.dumps(value, default=_spelled)
-    except TypeError:  # a number past 64 bits, or half of a surrogate pair, both of which JSON can spell
-        return json.dumps(value, separators=(",", ":"), default=_spelled).encode()
-
-
-def _text(value: Any) -> str | None:
-    if value is None:
-        return None
-    text = value if isinstance(value, str) else _json(value).decode()
-    if not isinstance(value, str) and text.startswith('"'):  # a date or the like, which needs no quotes
-        return text[1:-1]
-    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
-
-
 @dataclass(frozen=True)
 class Output:
     """Reads a shard once more to write it. Row n of the output is row n of the input."""
@@ -103,22 +80,16 @@ class Output:
         if suffix == ".jsonl":
             for stored, result, error in rows:
                 added = (orjson.Fragment(result or "null"), error)
-                kept, new = _json(stored), _json(dict(zip(self.added, added, strict=True)))
+                kept, new = stored_json(stored), stored_json(dict(zip(self.added, added, strict=True)))
                 file.write(kept[:-1] + (b"," if stored else b"") + new[1:] + b"\n")
             return
         with csv_writer(file, "\t" if suffix == ".tsv" else ",") as write_row:
             write_row([*self.columns, *self.added])
             for stored, result, error in rows:
-                write_row([*(_text(stored.get(name)) for name in self.columns), result, error])
+                write_row([*(stored_text(stored.get(name)) for name in self.columns), result, error])
 
     def _stored(self) -> Iterator[Mapping[str, Any]]:
-        for row in self.data.rows(*self.shapes):
-            try:
-                yield dict(row.stored)
-            except (ValueError, OverflowError) as error:  # such as nanoseconds, or a date past 9999
-                raise DataError(
-                    f"{self.data.sources[0]} has a value that only Parquet can hold ({error}). Use Parquet as output."
-                ) from None
+        return (dict(row.stored) for row in self.data.rows(*self.shapes))
 
     def _write_parquet(self, answers: Answers, file: BinaryIO) -> None:
         import pyarrow as pa
@@ -152,8 +123,10 @@ class Output:
             for name, kind in types.items():
                 values: Iterable[Any] = (row.get(name) for row in rows)
                 if kind is None:
-                    values = (None if value is None else _json(value).decode() for value in values)
-                arrays[name] = pa.array(list(map(_text, values) if kind == "string" else values), kind or "string")
+                    values = (None if value is None else stored_json(value).decode() for value in values)
+                arrays[name] = pa.array(
+                    list(map(stored_text, values) if kind == "string" else values), kind or "string"
+                )
             # Through a struct, since a batch with no columns would forget how many rows it has.
             yield pa.record_batch(arrays) if arrays else pa.record_batch(pa.array([{}] * len(rows), pa.struct([])))
 

@@ -11,6 +11,9 @@ from unittest.mock import DEFAULT, patch
 from taskzoo import InputError, TaskzooError, needs_extra
 from taskzoo.cpu import thread_count
 
+# Ray reads this as it is imported. The notice is of arguments that Ray Data itself passes and keeps alive.
+os.environ.setdefault("RAY_DEDUP_LOGS_SKIP_REGEX", "has constructor arguments in the object store")
+
 with needs_extra("ray", "Running on Ray"):
     import ray
     from ray._private import ray_constants, services

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from taskzoo import InputError, TaskzooError, needs_extra
+from taskzoo_serving.bulk.ray_cluster import LOCAL, ClusterError, cluster
 from taskzoo_serving.bulk.shards import Cutter, Shard
 from taskzoo_serving.bulk.worker import Recipe, Results, Worker
 
@@ -17,8 +18,6 @@ with needs_extra("ray", "Running on Ray"):
     import ray
     import ray.data.exceptions
 
-from taskzoo_serving.bulk.ray_cluster import LOCAL, ClusterError, cluster
-
 log = logging.getLogger("taskzoo")
 
 
@@ -26,8 +25,9 @@ def run_on_ray(
     work: Sequence[tuple[Shard, frozenset[int]]], cutter: Cutter, recipe: Recipe, address: str, workers: int | None
 ) -> Generator[Results, None, None]:
     """Results in any order."""
-    recipe = replace(recipe, threads=recipe.threads or 1)
-    needs = {"CPU": recipe.threads or 1, **({"GPU": 1} if recipe.device == "cuda" else {})}
+    threads = recipe.threads or 1
+    recipe = replace(recipe, threads=threads)
+    needs = {"CPU": threads, **({"GPU": 1} if recipe.device == "cuda" else {})}
     with cluster(address):
         workers = min(_worker_count(needs, workers, address), sum(len(numbers) for _, numbers in work))
         log.info("Running on Ray, with %d worker%s.", workers, "s" * (workers > 1))

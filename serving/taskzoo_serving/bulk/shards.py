@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from taskzoo import Data, DataError, OutputError, Record, Shape
-from taskzoo.bundle import file_hash
 from taskzoo.data import BadRow
-from taskzoo.data.files import reading, split_sheet
+from taskzoo.data.chunks import chunked
+from taskzoo.streaming import check_apart
 from taskzoo.task import input_of
 from taskzoo_serving.bulk.outputs import Columns, note_columns, output_suffix
 
@@ -78,27 +78,19 @@ class Cutter:
                 yield Part(shard.name, number, inputs, errors)
 
     def _cut(self, shard: Shard) -> Iterator[list[Record | BadRow]]:
-        rows: list[Record | BadRow] = []
-        chars = 0
-        for row in shard.data.rows(*self.shapes):
-            rows.append(row)
-            chars += len(str(input_of(row))) if isinstance(row, Record) else 0
-            if len(rows) == self.part_rows or chars > _PART_CHARS:
-                yield rows
-                rows, chars = [], 0
-        if rows:
-            yield rows
+        def chars(row: Record | BadRow) -> int:
+            return len(str(input_of(row))) if isinstance(row, Record) else 0
+
+        return chunked(shard.data.rows(*self.shapes), self.part_rows, _PART_CHARS, chars)
 
 
 def find_shards(data: Data, output: Path, output_format: str | None) -> list[Shard]:
+    check_apart(data, output)
     shards: dict[str, Shard] = {}
-    for source in data.sources:
-        parts, root = Data((source,), columns=data.columns).split(), Path(split_sheet(source)[0])
-        if root.resolve().is_relative_to(output.resolve()) or output.resolve().is_relative_to(root.resolve()):
-            raise OutputError(f"The input {source} and the output {output} overlap. Choose another --output.")
-        for part in parts:
-            path = Path(split_sheet(part.sources[0])[0])
-            if not path.is_file():
+    for given in (Data((source,), data.columns) for source in data.sources):
+        for part in given.split():
+            root, path = given.path, part.path
+            if not (root and path and path.is_file()):
                 raise DataError(
                     f"{part.sources[0]} is not a file, and a job that resumes must read its input again. "
                     "Save it as a file, or name a file as --output."
@@ -112,14 +104,8 @@ def find_shards(data: Data, output: Path, output_format: str | None) -> list[Sha
                     f"{other.source} and {path} would both be written to {output / name}. "
                     "Rename one, or run them as two jobs."
                 )
-            shards[name.casefold()] = Shard(part, name, digest_of(part.sources[0]))
+            shards[name.casefold()] = Shard(part, name, part.digest())
     return list(shards.values())
-
-
-def digest_of(source: str) -> str:
-    path, sheet = split_sheet(source)
-    with reading(source):
-        return file_hash(Path(path)) + sheet
 
 
 def check_columns(shard: Shard, survey: Survey, added: Sequence[str]) -> None:

@@ -1,6 +1,5 @@
 """Turns parts into results, and finds the rows that the model refuses."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -10,12 +9,11 @@ import numpy as np
 
 from taskzoo import Floats, InputError, Model, ModelError, Source, Usage, counting
 from taskzoo.bundle import file_hash
+from taskzoo.errors import placed
 from taskzoo.model import Found, find
 from taskzoo.source import trust_remote_code
 from taskzoo.writers import is_vectors, json_text
 from taskzoo_serving.bulk.shards import Part
-
-_INDEX = re.compile(r"^Input 0( \(.*?\))?: ")
 
 
 @dataclass(frozen=True)
@@ -109,7 +107,8 @@ class Worker:
                 results = self._model.predict([part.inputs[at][1] for at in rows], **self._options)
         except (InputError, ModelError) as error:
             if len(rows) == 1:
-                errors[rows[0]] = f"{part.inputs[rows[0]][0]}: {_INDEX.sub('', str(error))}"
+                place, _ = part.inputs[rows[0]]
+                errors[rows[0]] = placed(error, [place]) or f"{place}: {error}"
                 return
         else:
             usage.truncated += used.truncated
