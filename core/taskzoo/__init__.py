@@ -1,6 +1,7 @@
 """taskzoo: train NLP models, export them, prove the export right, and run it without PyTorch."""
 
 import os
+from functools import cache
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +25,7 @@ def __dir__() -> list[str]:
     return list(import_module("taskzoo.api").__all__)
 
 
+@cache
 def _submodules() -> set[str]:
     from pkgutil import iter_modules
 

@@ -10,7 +10,6 @@ from taskzoo.usage import record
 from taskzoo.wire import Wire, WireRequest, at_most, flag
 from taskzoo_generation.jobs import Generation
 from taskzoo_generation.predict import GenerationPipeline, Stream
-from taskzoo_generation.prompts import Prompt
 from taskzoo_generation.sampling import GenerationOptions
 
 SEQUENCES_AT_ONCE, TOKENS_AT_ONCE = 16, 20_000
@@ -86,11 +85,10 @@ class GenerationWire(Wire):
         new_tokens = options.resolved(self._pipeline.settings["defaults"]).max_new_tokens or 0
         for index, item in enumerate(request.items):
             try:
-                prompts.append(self._pipeline.check(item))
-                tokens = self._pipeline.tokens(prompts[-1], options)
+                prompts.append(self._pipeline.tokens(self._pipeline.check(item), options))
             except InputError as error:
                 raise InputError(f"Input {index}: {error}") from None
-            longest = max(longest, min(len(tokens) + new_tokens, self.model.max_length))
+            longest = max(longest, min(len(prompts[-1]) + new_tokens, self.model.max_length))
         at_once = min(SEQUENCES_AT_ONCE, max(1, TOKENS_AT_ONCE // longest))
         if options.num_samples > at_once:
             raise InputError(
@@ -100,15 +98,18 @@ class GenerationWire(Wire):
         return self._written(request, prompts, options, pieces, at_once // options.num_samples)
 
     def _written(
-        self, request: WireRequest, prompts: Sequence[Prompt], options: GenerationOptions, pieces: bool, size: int
+        self,
+        request: WireRequest,
+        prompts: Sequence[Sequence[int]],
+        options: GenerationOptions,
+        pieces: bool,
+        size: int,
     ) -> Iterator[tuple[int, str | Generation]]:
         """Runs `size` prompts at a time."""
         running: dict[int, Stream] = {}
         try:
             for first in range(0, len(prompts), size):
-                streams = (
-                    x for prompt in prompts[first : first + size] for x in self._pipeline.streams(prompt, options)
-                )
+                streams = (x for prompt in prompts[first : first + size] for x in self._pipeline.queue(prompt, options))
                 for number, stream in enumerate(streams, first * options.num_samples):
                     running[number] = stream
                     request.on_hang_up(stream.close)

@@ -1,5 +1,7 @@
 """The `taskzoo` command. Its subcommands are entry points, and import their work only when they run."""
 
+import atexit
+import gc
 import logging
 import os
 import signal
@@ -69,6 +71,9 @@ def cli() -> None:
 
 
 def main() -> None:
+    # Nearly all that a command allocates while it starts is kept, so the collector's passes over it are wasted.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     # A stop from a supervisor cleans up as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if not sys.stderr.isatty():
