@@ -24,7 +24,6 @@ from taskzoo.errors import (
 )
 from taskzoo.evaluating import evaluate
 from taskzoo.fitting.holdout import keeps, whole
-from taskzoo.head_options import HeadTrainOptions
 from taskzoo.hooks import API_VERSION, hookimpl
 from taskzoo.metrics import softmax
 from taskzoo.model import Model, length_limit, load
@@ -49,7 +48,7 @@ from taskzoo.task import (
     Task,
 )
 from taskzoo.text import TextEncoder, check_text, windows
-from taskzoo.train_request import TrainOptions, TrainRequest
+from taskzoo.train_request import HeadTrainOptions, TrainOptions, TrainRequest
 from taskzoo.usage import TruncationWarning, Usage, counting
 from taskzoo.wire import Wire, WireRequest
 from taskzoo.zoo import ZooModel

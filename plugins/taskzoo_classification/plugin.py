@@ -60,9 +60,9 @@ def pipeline(request: PipelineRequest) -> Pipeline:
 @hookimpl
 def train(request: TrainRequest) -> float:
     with needs_extra("train", "Training"):
-        from taskzoo_classification.train import train_classifier
+        from taskzoo_classification.train import train_model
 
-    return train_classifier(request)
+    return train_model(request)
 
 
 @hookimpl

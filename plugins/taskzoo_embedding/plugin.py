@@ -21,10 +21,10 @@ from taskzoo import (
 )
 from taskzoo_embedding.data import read_samples
 from taskzoo_embedding.distil import distillation
-from taskzoo_embedding.evaluate import score_embeddings
-from taskzoo_embedding.options import EmbeddingEvaluateOptions, EmbeddingTrainOptions
+from taskzoo_embedding.evaluate import EmbeddingEvaluateOptions, score_embeddings
 from taskzoo_embedding.predict import EmbeddingOptions, EmbeddingPipeline
 from taskzoo_embedding.settings import adopt
+from taskzoo_embedding.train_options import EmbeddingTrainOptions
 from taskzoo_embedding.wire import EmbeddingWire
 from taskzoo_embedding.zoo import MODELS
 
@@ -82,9 +82,9 @@ def pipeline(request: PipelineRequest) -> Pipeline:
 @hookimpl
 def train(request: TrainRequest) -> float:
     with needs_extra("train", "Training"):
-        from taskzoo_embedding.train import train_embeddings
+        from taskzoo_embedding.train import train_model
 
-    return train_embeddings(request)
+    return train_model(request)
 
 
 @hookimpl

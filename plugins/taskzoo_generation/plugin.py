@@ -60,9 +60,9 @@ def pipeline(request: PipelineRequest) -> Pipeline:
 @hookimpl
 def train(request: TrainRequest) -> float:
     with needs_extra("train", "Training"):
-        from taskzoo_generation.train import train_to_continue
+        from taskzoo_generation.train import train_model
 
-    return train_to_continue(request)
+    return train_model(request)
 
 
 @hookimpl

@@ -60,9 +60,9 @@ def pipeline(request: PipelineRequest) -> Pipeline:
 @hookimpl
 def train(request: TrainRequest) -> float:
     with needs_extra("train", "Training"):
-        from taskzoo_mlm.train import train_masked
+        from taskzoo_mlm.train import train_model
 
-    return train_masked(request)
+    return train_model(request)
 
 
 @hookimpl

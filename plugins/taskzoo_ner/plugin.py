@@ -9,6 +9,7 @@ from taskzoo import (
     Export,
     ExportRequest,
     Fit,
+    HeadTrainOptions,
     Pipeline,
     PipelineRequest,
     Scores,
@@ -20,7 +21,6 @@ from taskzoo import (
     needs_extra,
 )
 from taskzoo.distillation import distilling
-from taskzoo.head_options import HeadTrainOptions
 from taskzoo_ner.data import WORDS, read_samples
 from taskzoo_ner.evaluate import score_tagger
 from taskzoo_ner.predict import NerPipeline
@@ -60,9 +60,9 @@ def pipeline(request: PipelineRequest) -> Pipeline:
 @hookimpl
 def train(request: TrainRequest) -> float:
     with needs_extra("train", "Training"):
-        from taskzoo_ner.train import train_tagger
+        from taskzoo_ner.train import train_model
 
-    return train_tagger(request)
+    return train_model(request)
 
 
 @hookimpl

@@ -8,6 +8,7 @@ from taskzoo import (
     Export,
     ExportRequest,
     Fit,
+    HeadTrainOptions,
     Pipeline,
     PipelineRequest,
     Scores,
@@ -19,7 +20,6 @@ from taskzoo import (
     needs_extra,
 )
 from taskzoo.distillation import distilling
-from taskzoo.head_options import HeadTrainOptions
 from taskzoo_qa.data import QUESTIONS, read_samples
 from taskzoo_qa.evaluate import score_reader
 from taskzoo_qa.predict import QaOptions, QaPipeline
@@ -60,9 +60,9 @@ def pipeline(request: PipelineRequest) -> Pipeline:
 @hookimpl
 def train(request: TrainRequest) -> float:
     with needs_extra("train", "Training"):
-        from taskzoo_qa.train import train_reader
+        from taskzoo_qa.train import train_model
 
-    return train_reader(request)
+    return train_model(request)
 
 
 @hookimpl
