@@ -419,7 +419,7 @@ def test_a_job_begun_alone_ends_on_a_running_cluster(shards, out, sabotaged, tmp
         done = subprocess.run([*job, "--ray", address, "--ray-workers", "1"], capture_output=True, text=True)
         with pytest.raises(taskzoo.InputError, match="room for 0 workers of 999 CPU"):
             run_job(CLASSIFIER, shards, tmp_path / "whole", ray=address, threads=999)
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 0 and "object store" not in done.stderr, done.stderr
     assert json.loads(done.stdout)["resumed_rows"] == 35
     assert sum(events(tmp_path, "call")) == 75 and len(events(tmp_path, "load")) == 2
     assert not (tmp_path / "outside").exists(), (tmp_path / "outside").read_text()

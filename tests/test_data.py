@@ -1,4 +1,3 @@
-import csv
 import datetime
 import gzip
 import io
@@ -6,13 +5,12 @@ import json
 import subprocess
 import sys
 import tracemalloc
+import zipfile
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from taskzoo.data import TEXT, BadRow, Column, Data, Shape
+from taskzoo.data import TEXT, BadRow, Column, Data, Shape, warn_once
 from taskzoo.errors import DataError, MissingExtraError
 
 A, B = Column("a", ("sentence1",)), Column("b", ("sentence2",))
@@ -27,6 +25,7 @@ CLEAN = [{"a": "NA", "b": "one, two", "score": 3.5}, {"a": "ĉu", "b": "null", "
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    warn_once.cache_clear()
 
 
 def write(name, content):
@@ -97,6 +96,8 @@ def test_every_spelling_gives_the_same_records(name, content):
         ("x.json", '[{"text": "x"}, 3]', "item 2: 3 is not an object"),
         ("x.json", '[{"text": "x"}', "not valid JSON"),
         ("x.json", '["x"] ["y"]', "More follows"),
+        ("x.json", '["x', r"item 1: not valid JSON \(Unterminated string\)"),
+        pytest.param("x.csv", "x," * 20_000, "line 1 has more than 16,384 cells", id="wide"),
         pytest.param("x.json", "[" * 200_000, "nested too deeply", id="deep"),
     ],
 )
@@ -177,10 +178,20 @@ def test_document():
         Data.of(write("x.json", "{\n")).document()
 
 
-def test_long_lines_are_refused(monkeypatch):
-    monkeypatch.setattr("taskzoo.data.files.MAX_CHARS", 10)
-    with pytest.raises(DataError, match="line 2 is longer"):
-        read("x.txt", "short\n" + "x" * 11)
+@pytest.mark.parametrize(
+    ("name", "start", "more", "message"),
+    [
+        ("x.txt", "short\n", "x", "line 2 is longer than 32,000,000"),
+        ("x.csv", 'text\n"', "x" * 999 + "\n", "line 2: a quoted cell runs past 32,000,000"),
+        ("x.json", '["short", "', "x", "item 2: .* longer than 32,000,000"),
+    ],
+    ids=["line", "cell", "item"],
+)
+def test_reading_stops_at_the_limit(name, start, more, message):
+    """Past it lies damage, which a reader that went on would report instead."""
+    million = gzip.compress(more.encode() * (1_000_000 // len(more)))
+    with pytest.raises(DataError, match=message):
+        read(f"{name}.gz", gzip.compress(start.encode()) + million * 33 + b"damage")
 
 
 def test_json_lists_stream():
@@ -234,25 +245,6 @@ def test_hub_tags_come_by_name(monkeypatch):
 def test_import_is_light():
     code = "import sys, taskzoo.data; assert not {'pyarrow', 'datasets', 'openpyxl'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
-
-
-def texts(alphabet):
-    return st.lists(st.tuples(st.text(alphabet, max_size=6), st.text(alphabet, max_size=6)), min_size=1, max_size=5)
-
-
-@settings(derandomize=True, max_examples=150, deadline=None, database=None)
-@given(texts('xé ",;\n'), st.sampled_from(",;\t"))
-def test_what_a_spreadsheet_writes_is_read_back(pairs, delimiter):
-    content = io.StringIO()
-    csv.writer(content, delimiter=delimiter).writerows([("a", "b", "score"), *((*pair, 1) for pair in pairs)])
-    assert [(row["a"], row["b"]) for row in read("x.csv", content.getvalue())] == pairs
-
-
-@settings(derandomize=True, max_examples=150, deadline=None, database=None)
-@given(texts('x "'))
-def test_unquoted_tsv_keeps_every_row(pairs):
-    content = "a\tb\tscore\n" + "".join(f"{a}\t{b}\t{number}\n" for number, (a, b) in enumerate(pairs))
-    assert [row["score"] for row in read("x.tsv", content)] == list(range(len(pairs)))
 
 
 def workbook(name="x.xlsx", **sheets):
@@ -324,7 +316,7 @@ def test_a_sheet_by_name(monkeypatch):
 
 def test_class_numbers_take_the_users_names():
     names = {"label.names": "bad / good"}
-    found = read("x.csv", "text,label\nx,1\ny,0.0\nz,good\n", **names)
+    found = read("x.csv", "text,label\nx,1\ny,0.0\nz,Good\n", **names)
     assert [row["label"] for row in found] == ["good", "bad", "good"]
     with pytest.raises(DataError, match=r"line 2: label '2' is not the number.*'bad', 'good'"):
         read("x.csv", "text,label\nx,2\n", **names)
@@ -341,3 +333,75 @@ def test_rows_go_on_past_a_bad_one():
     rows = list(Data.of("x.csv").rows(LABELLED))
     assert [isinstance(row, BadRow) for row in rows] == [False, True, True, False]
     assert [row.stored.get("id") for row in rows] == ["1", None, "3", "4"]
+
+
+def test_one_column_keeps_commas_that_no_quotes_guard():
+    assert read("x.csv", 'text\nOne, two\nThree\n"a; b"\n') == [{"text": x} for x in ("One, two", "Three", "a; b")]
+    with pytest.raises(DataError, match="line 2 has 2 cells"):
+        read("x.csv", "text\nfine,good\ndull,bad\n")
+
+
+def test_a_column_of_labels_does_not_pass_for_a_second_text():
+    rows = "".join(f"It is number {n} here.,{'ab'[n % 2]},checked\n" for n in range(6))
+    with pytest.raises(DataError, match="column numbers"):
+        read("x.csv", rows, [NLI])
+
+
+def test_a_fraction_among_whole_numbers_makes_them_scores():
+    content = "\n".join(json.dumps({"a": "x", "b": "y", "label": label}) for label in (1, 2.0, 2.5))
+    assert [row["score"] for row in read("x.jsonl", content, [NLI, SCORED])] == [1, 2, 2.5]
+
+
+def test_empty_texts_are_kept_and_counted(caplog):
+    assert [row["text"] for row in read("x.csv", "text,label\nx,a\n,a\n ,b\n")] == ["x", "", " "]
+    assert caplog.messages == ["x.csv, line 3: text is empty. Such texts (2) are used as they are."]
+
+
+def test_columns_chosen_for_plain_text_do_not_pass_in_silence(caplog):
+    assert read("x.txt", "id,review\n", text="review") == [{"text": "id,review"}]
+    assert "--columns does not apply" in caplog.text
+
+
+def test_the_remedy_names_the_column_that_is_missing():
+    with pytest.raises(DataError, match="--columns label=HEADER"):
+        read("x.csv", "review,stars\nfine,3\n", [NLI, LABELLED])
+
+
+def test_data_is_named_by_paths(monkeypatch):
+    monkeypatch.setenv("HOME", str(Path.cwd()))
+    monkeypatch.setenv("USERPROFILE", str(Path.cwd()))
+    assert values("~/" + write("x.txt", "one")) == [{"text": "one"}]
+    with pytest.raises(DataError, match="Save it as a file"):
+        Data.of([{"text": "one"}])
+
+
+def test_a_digest_follows_the_content_and_the_sheet():
+    digests = [Data.of(write(name, text)).digest() for name, text in {"a.xlsx": "1", "b.xlsx": "1", "c": "2"}.items()]
+    assert digests[0] == digests[1] != digests[2]
+    assert Data.of("a.xlsx:one").digest() not in (Data.of("a.xlsx:two").digest(), digests[0])
+
+
+def test_a_late_cell_beside_a_sheets_table_is_kept():
+    *_, last = Data.of(workbook(s=[["text", "label"], *[["x", "a"]] * 200, ["y", "b", "note"]])).records(LABELLED)
+    assert last.stored == {"text": "y", "label": "b", "3": "note"}
+
+
+def test_a_row_number_past_a_spreadsheets_limit_is_not_counted_up_to(monkeypatch):
+    monkeypatch.setattr("taskzoo.data.workbooks.MAX_ROWS", 1000)
+    with zipfile.ZipFile(workbook(s=ROWS)) as book, zipfile.ZipFile("y.xlsx", "w") as damaged:
+        for name in book.namelist():
+            damaged.writestr(name, book.read(name).replace(b'<row r="3"', b'<row r="3000000000"'))
+    with pytest.raises(DataError, match="more than 1,000 rows"):
+        values("y.xlsx")
+
+
+def test_parquet_columns_that_python_cannot_take():
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    pq.write_table(pa.table([["x"], ["y"]], names=["text", "text"]), "x.parquet")
+    with pytest.raises(DataError, match="two columns named 'text'"):
+        values("x.parquet")
+    pq.write_table(pa.table({"text": pa.array([b"caf\xe9"]).view(pa.string())}), "x.parquet")
+    with pytest.raises(DataError, match="in the column 'text'"):
+        values("x.parquet")

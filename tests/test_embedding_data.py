@@ -235,3 +235,21 @@ def test_mteb(embedding_bundle, pairs_file, command, monkeypatch):
     with pytest.raises(InputError, match="brings its own data"):
         taskzoo.evaluate(model, pairs_file, mteb="STSBenchmark")
     assert "--data" in command("evaluate", embedding_bundle).stderr
+
+
+def test_a_copy_beside_a_beir_file_is_not_read_in_its_place():
+    beir()
+    expected = score(Table(), "set")
+    write("set/corpus.backup.jsonl", [{"_id": "d1", "text": "old"}])
+    write("set/qrels/test.old.tsv", "query-id\tcorpus-id\tscore\n1\td1\t1")
+    assert score(Table(), "set") == expected
+    Path("set/corpus.jsonl").rename("set/corpus.new.jsonl")
+    with pytest.raises(DataError, match=r"both corpus\.backup\.jsonl and corpus\.new\.jsonl"):
+        score(Table(), "set")
+
+
+def test_a_judgement_that_is_contradicted_is_reported(caplog):
+    beir()
+    write("set/qrels/test.tsv", "query-id\tcorpus-id\tscore\n1\td1\t1\n1\td1\t0\n1\td2\t1\n1\td2\t1")
+    assert [each.texts for each in read_examples(Data.of("set"), "scoring")] == [("query 1", "T doc 2")]
+    assert "line 3 gives a query and a document another score" in caplog.text and "(1)" in caplog.text

@@ -20,7 +20,7 @@ def evaluate(
     data: DataName = (),
     *,
     task: str | None = None,
-    device: str = "cpu",
+    device: str | None = None,
     threads: int | None = None,
     max_length: int | None = None,
     **options: Any,

@@ -57,7 +57,7 @@ def read_conll(lines: Sequence[Line], chosen: Mapping[str, str], conllu: bool) -
                 "with its tag, in the same columns throughout, parted by tabs or spaces. "
                 "Leave a blank line between sentences."
             )
-    columns = _columns(header, blocks, chosen, width)
+    columns = _columns(header, blocks, chosen, width, conllu)
     for block in blocks:
         words, tags = ([cells[columns[name]] for _, cells in block] for name in ("tokens", "tags"))
         for (place, _), word, tag in zip(block, words, tags, strict=True):
@@ -92,7 +92,9 @@ def _named(header: Sequence[str]) -> dict[str, int]:
     }
 
 
-def _columns(header: list[str], blocks: list[list[Row]], chosen: Mapping[str, str], width: int) -> dict[str, int]:
+def _columns(
+    header: list[str], blocks: list[list[Row]], chosen: Mapping[str, str], width: int, conllu: bool
+) -> dict[str, int]:
     """Where the `tokens` and the `tags` lie."""
     place = blocks[0][0][0]
     if header and len(header) != width:
@@ -107,14 +109,14 @@ def _columns(header: list[str], blocks: list[list[Row]], chosen: Mapping[str, st
             )
         columns[name] = int(number) - 1
     rows = [cells for block in blocks for _, cells in block]
-    if "tags" not in columns:
-        columns["tags"] = width - 1
+    columns.setdefault("tags", width - 1)
+    if "tags" not in chosen and not conllu:
         marking = [at for at in range(width) if _marks_entities(Counter(cells[at] for cells in rows))]
-        if marking and width - 1 not in marking:
+        if marking and columns["tags"] not in marking:
             remedy = f"tokens={width},tags=1" if marking[-1] == 0 else f"tags={marking[-1] + 1}"
             raise DataError(
-                f"{place}: column {marking[-1] + 1} looks like tags of entities, and the last does not. "
-                f"Say which to read, as in `--columns {remedy}`."
+                f"{place}: column {marking[-1] + 1} looks like tags of entities, and column {columns['tags'] + 1} "
+                f"does not. Say which to read, as in `--columns {remedy}`."
             )
     columns.setdefault("tokens", int(width > 2 and all(cells[0].isdecimal() for cells in rows)))
     if columns["tokens"] == columns["tags"]:

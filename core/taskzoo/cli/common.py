@@ -38,7 +38,9 @@ trust_flag = click.option(
     callback=_trust,
     help="Let the Python files that come with a checkpoint run.",
 )
-device_flag = click.option("--device", type=click.Choice(["cpu", "cuda"]), default="cpu", show_default=True)
+device_flag = click.option(
+    "--device", type=click.Choice(["cpu", "cuda"]), help="By default cpu, or cuda for a bundle that is made for a GPU."
+)
 threads_flag = click.option("--threads", type=click.IntRange(1), help="By default, the cores that may be used.")
 max_length_flag = click.option("--max-length", type=click.IntRange(1), help="The most tokens the model reads at once.")
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")

@@ -78,7 +78,7 @@ def run(
     sources: tuple[str, ...],
     destination: str | None,
     columns: dict[str, str],
-    device: str,
+    device: str | None,
     threads: int | None,
     max_length: int | None,
     as_json: bool,

@@ -18,7 +18,12 @@ _MEND = "Mend it, or copy the file again if it is cut short."
 def _invalid(place: str, error: Exception, remedy: str) -> DataError:
     if isinstance(error, RecursionError):
         return DataError(f"{place}: the JSON is nested too deeply. Keep it under 500 levels.")
-    return DataError(f"{place}: not valid JSON ({getattr(error, 'msg', error)}). {remedy}")
+    return DataError(f"{place}: not valid JSON ({_cause(error)}). {remedy}")
+
+
+def _cause(error: Exception) -> str:
+    """Without the position, which counts from wherever the parse began."""
+    return str(getattr(error, "msg", error)).removesuffix(" at").removesuffix(" starting")
 
 
 def json_document(source: str) -> Any:
@@ -103,4 +108,4 @@ class _Window:
                     continue
                 if len(self._buffer) < MAX_CHARS:
                     raise
-                raise ValueError(f"{error.msg}, or the item is longer than {MAX_CHARS:,} characters") from None
+                raise ValueError(f"{_cause(error)}, or the item is longer than {MAX_CHARS:,} characters") from None

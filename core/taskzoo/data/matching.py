@@ -3,10 +3,11 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from taskzoo.data.shapes import BadRow, Column, Record, Shape
-from taskzoo.data.values import Converter, UnlabelledError, class_converters, mostly, show, to_text
+from taskzoo.data.values import Converter, UnlabelledError, class_converters, mostly, show, to_text, whole_number_in
 from taskzoo.errors import DataError
 
 SAMPLE_ROWS = 200
@@ -110,7 +111,11 @@ class Wanted:
         )
 
     def knows(self, header: str) -> bool:
-        return any(_plain(header) in _plain_names(column) for shape in self.shapes for column in shape.columns)
+        return _plain(header) in self._known
+
+    @cached_property
+    def _known(self) -> set[str]:
+        return {name for shape in self.shapes for column in shape.columns for name in _plain_names(column)}
 
     def _locate(self, shape: Shape, headers: Sequence[str], plain: Sequence[str]) -> dict[Column, int] | None:
         """The position of each of the shape's columns, or None if a required or chosen one is missing."""
@@ -120,8 +125,8 @@ class Wanted:
                 continue
             if choice in headers and not choice.isdecimal():
                 found[column] = headers.index(choice)
-            elif choice.isdecimal() and 1 <= int(choice) <= len(headers):
-                found[column] = int(choice) - 1
+            elif choice.isdecimal() and 1 <= (number := whole_number_in(choice) or 0) <= len(headers):
+                found[column] = number - 1
             elif not choice.isdecimal() and _plain(choice) in plain:
                 found[column] = plain.index(_plain(choice))
             else:

@@ -13,6 +13,8 @@ from taskzoo.errors import DataError
 Row = tuple[int, list[str]]
 """The number of a row's first line, and its cells."""
 
+MAX_COLUMNS = 16_384
+"""A spreadsheet's own limit."""
 _MAX_TITLE_ROWS = 10
 _TOTALS = ("total", "totals", "grand total", "sum", "average", "mean")
 # Only how a cell looks matters where this is used, so 1,234 is a number either way.
@@ -38,6 +40,9 @@ def read_table(
     table: Table, sample: Sequence[Row], rest: Iterator[Row], wanted: Wanted
 ) -> tuple[Layout, Iterator[Record | BadRow]]:
     """The layout that the first rows show, and every record."""
+    for number, cells in sample:
+        if len(cells) > MAX_COLUMNS:
+            raise DataError(f"{table.place(number)} has more than {MAX_COLUMNS:,} cells. Give each row a line.")
     layout, header, start = _layout(table, sample, wanted)
     first_number, first = sample[max(start - 1, 0)]
     width = len(first)
@@ -103,7 +108,7 @@ def _may_be_labels(cells: Sequence[str]) -> bool:
 def named_row(sample: Sequence[Row], wanted: Wanted) -> int | None:
     """The index of the first row that names a shape's columns."""
     for index, (_, cells) in enumerate(sample[: _MAX_TITLE_ROWS + 1]):
-        layouts = wanted.layouts(cells, range(len(cells)), lambda _: CONVERTERS)
+        layouts = wanted.layouts(cells[:MAX_COLUMNS], range(len(cells)), lambda _: CONVERTERS)
         if any(not wanted.chosen.get(each.column.name, "").isdecimal() for x in layouts for each in x.fields):
             return index
     return None

@@ -15,6 +15,8 @@ from taskzoo.text import check_text
 Converter = Callable[[Any], Any]
 """Raises ValueError with words that follow the value in a message."""
 
+_LONGEST_NUMBER = 400
+"""Whole documents are tried as numbers too, which would take long."""
 _THOUSANDS = re.compile(r"\s*[+-]?[1-9]\d{0,2},\d{3}\s*")
 _SIGNS = str.maketrans("．，－−＋", ".,--+")
 """As Chinese and Japanese keyboards and word processors type them. float() reads such digits by itself."""
@@ -39,7 +41,9 @@ def to_text(value: Any) -> str:
 
 
 def to_number(value: Any, decimal_comma: bool = False) -> float:
-    if isinstance(value, str):
+    if isinstance(value, str) and len(value) > _LONGEST_NUMBER:
+        value = None
+    elif isinstance(value, str):
         value = value if value.isascii() else value.translate(_SIGNS)
         if "," in value and not decimal_comma and _THOUSANDS.fullmatch(value):
             raise ValueError("has a comma that may mark decimals or thousands. Write 1.234 or 1234")

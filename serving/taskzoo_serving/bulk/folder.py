@@ -5,6 +5,7 @@
 .taskzoo/shards/       for each output file, a hash of the job and its input, and its counts
 """
 
+import io
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -110,7 +111,9 @@ class Folder:
         with self._writing(self._part(shard, results.number)) as file:
             file.write(json.dumps([texts, list(results.errors.items()), results.truncated]).encode() + b"\n")
             if vectors:
-                np.save(file, results.values, allow_pickle=False)
+                # Given a real file, numpy writes past Python, and loses the cause of a failure.
+                np.save(array := io.BytesIO(), results.values, allow_pickle=False)
+                file.write(array.getbuffer())
 
     def load(self, shard: Shard, number: int) -> Results:
         path = self._part(shard, number)

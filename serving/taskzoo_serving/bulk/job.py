@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from taskzoo import Data, DataError, InputError, plain
-from taskzoo.model import Found, ModelName, check_device, find
+from taskzoo.model import Found, ModelName, find
 from taskzoo.options import parse
 from taskzoo.usage import truncation_notice
 from taskzoo_serving.bulk.folder import Folder, Tally, fingerprint, open_folder
@@ -50,7 +50,7 @@ def run_job(
     *,
     options: Mapping[str, Any] | None = None,
     task: str | None = None,
-    device: str = "cpu",
+    device: str | None = None,
     threads: int | None = None,
     max_length: int | None = None,
     output_format: str | None = None,
@@ -67,7 +67,6 @@ def run_job(
     `progress` gets the rows done and the rows in all.
     Unless `allow_bad_rows`, bad rows raise DataError, but only once everything has been written.
     """
-    check_device(device)
     for name, count in {"part_rows": part_rows, "ray_workers": ray_workers, "threads": threads}.items():
         if count is not None and count < 1:
             raise InputError(f"{name} must be at least 1, not {count}.")
@@ -79,7 +78,7 @@ def run_job(
         from taskzoo_serving.bulk.ray_data import run_on_ray
     found = model if isinstance(model, Found) else find(model, task)
     data, path, options = Data.of(data), Path(output).expanduser(), dict(options or {})
-    recipe = Recipe.of(found, device, threads, max_length, options)
+    recipe = Recipe.of(found, found.device(device), threads, max_length, options)
     part_rows = part_rows or (_STREAMED_PART_ROWS if "stream" in found.plugin.task.methods else _PART_ROWS)
     cutter = Cutter(found.plugin.task.inputs, part_rows)
     defaults, chosen = (plain(parse(found.plugin.task.options, each)) for each in ({}, options))
