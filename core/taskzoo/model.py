@@ -5,6 +5,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,10 +13,10 @@ from typing import Any
 
 from taskzoo import options as task_options
 from taskzoo.adopting import adopt, graph_of
-from taskzoo.bundle import TOKENIZER, Bundle, is_bundle
+from taskzoo.bundle import TOKENIZER, Bundle, is_bundle, read_manifest
 from taskzoo.cpu import thread_count
 from taskzoo.engine import DEVICES, Engine, EngineRequest
-from taskzoo.errors import InputError, ModelError, PluginError
+from taskzoo.errors import InputError, ModelError, PluginError, TaskzooError, placed
 from taskzoo.host import Host, Plugin
 from taskzoo.probes import admit
 from taskzoo.source import Source, find_source
@@ -83,9 +84,18 @@ class Model:
                 checked.append(self.pipeline.check(item))
             except InputError as error:
                 raise InputError(f"Input {index}: {error}") from None
+
+        def run(first: int, stop: int) -> Any:
+            try:
+                return call(checked[first:stop], options)
+            except InputError as error:  # a pipeline counts from the start of its chunk
+                if first and (message := placed(error, [f"Input {index}" for index in range(first, stop)])):
+                    raise InputError(message) from None
+                raise
+
         if self._overlap == 1 or len(checked) < 2 * _SMALLEST_OVERLAPPED:
             for first in range(0, len(checked), CHUNK_ITEMS):
-                yield call(checked[first : first + CHUNK_ITEMS], options)
+                yield run(first, first + CHUNK_ITEMS)
             return
         size = min(max(len(checked) // (_CHUNKS_FOR_A_THREAD * self._overlap), _SMALLEST_OVERLAPPED), CHUNK_ITEMS)
 
@@ -94,7 +104,7 @@ class Model:
 
         def work(first: int, stop: int) -> tuple[Any, Usage]:
             with counting() as usage:
-                return call(checked[first:stop], options), usage
+                return run(first, stop), usage
 
         # Closing map's iterator cancels the chunks not yet begun, so Ctrl-C and errors end the work at once.
         for results, usage in self._workers.map(work, bounds, bounds[1:]):
@@ -148,8 +158,7 @@ def find(model: ModelName | None, task: str | None = None) -> Found:
         source = find_source(model)
         if not is_bundle(path := source.folder):
             return Found(host, host.plugin_for(source, task), source)
-    bundle = Bundle.open(path)
-    manifest = bundle.manifest
+    manifest = read_manifest(path)
     if task not in (None, manifest.task):
         raise ModelError(f"{path} is a bundle for the task '{manifest.task}', not '{task}'. Leave out --task.")
     if manifest.task not in host.names("task"):
@@ -157,7 +166,13 @@ def find(model: ModelName | None, task: str | None = None) -> Found:
             f"{path} needs the task '{manifest.task}', which is not installed. "
             f"Install the package {manifest.plugin['package']} (it was exported with {manifest.plugin['version']})."
         )
-    return Found(host, host.plugin(manifest.task), bundle)
+    # Hashing the weights takes about as long as the imports, so the two share the time.
+    with ThreadPoolExecutor(1, "taskzoo-hash") as pool:
+        opening = pool.submit(Bundle.open, path)
+        plugin = host.plugin(manifest.task)
+        with suppress(TaskzooError):  # reported when the model is loaded, if it is
+            host.load("engine", manifest.engine)
+        return Found(host, plugin, opening.result())
 
 
 def load(

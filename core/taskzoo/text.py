@@ -5,6 +5,7 @@ from itertools import chain
 from typing import Any
 
 import numpy as np
+import tokenizers
 from tokenizers import Encoding, Tokenizer
 
 from taskzoo.errors import InputError, ModelError
@@ -96,7 +97,13 @@ class TextEncoder:
     """A model's tokenizer and length limit. Safe to share between threads."""
 
     def __init__(self, tokenizer_json: str, max_length: int) -> None:
-        self.tokenizer: Any = Tokenizer.from_str(tokenizer_json)
+        try:
+            self.tokenizer: Any = Tokenizer.from_str(tokenizer_json)
+        except Exception as error:  # the library raises no narrower kind
+            raise ModelError(
+                f"tokenizers {tokenizers.__version__} cannot read this model's tokenizer.json ({error}). "
+                "Upgrade tokenizers, or get the model again."
+            ) from error
         # Tokenizer files often store a padding and a limit that are not the model's.
         self.tokenizer.no_padding()
         self.tokenizer.no_truncation()
@@ -129,10 +136,12 @@ class TextEncoder:
     def pairs(self, firsts: Sequence[str], seconds: Sequence[str]) -> Rows:
         """A row for each pair; the longer side is cut first, as transformers does. Cuts are counted."""
         room = self.max_length - self.pair.special_count
-        left, right = self._ids(firsts), self._ids(seconds)
+        left, right = self._leading_ids(firsts), self._leading_ids(seconds)
         for index, (a, b) in enumerate(zip(left, right, strict=True)):
             if len(a) + len(b) > room:
                 record(truncated=1)
+                if min(len(a), len(b)) >= 2 * self.max_length:  # their leading ids do not tell which is longer
+                    a, b = self._ids([firsts[index], seconds[index]])
                 shorter = min(len(a), len(b), room // 2)
                 keep = shorter if len(a) <= len(b) else room - shorter
                 left[index], right[index] = a[:keep], b[: room - keep]

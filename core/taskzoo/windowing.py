@@ -68,8 +68,5 @@ class Windows:
     def at(self, tokens: Ints) -> Rows:
         """Only the rows that own these of all the texts' tokens, with the tokens as their positions."""
         positions = self.owners[tokens]
-        row = np.searchsorted(self.rows.starts, positions, "right") - 1
-        used, new_row = np.unique(row, return_inverse=True)
-        kept = np.repeat(np.isin(np.arange(len(self.rows)), used), self.rows.lengths)
-        rows = Rows(self.rows.lengths[used], {name: values[kept] for name, values in self.rows.tokens.items()})
-        return rows.at(positions - self.rows.starts[row] + rows.starts[new_row])
+        used = np.unique(np.searchsorted(self.rows.starts, positions, "right") - 1)
+        return self.rows.at(positions).take(used, "position")[0]

@@ -88,7 +88,7 @@ class Scoring(Job):
         places = np.flatnonzero(target.scored)
         super().__init__(target.tokens[: places[-1]], int(places[-1]), first=int(places[0]) - 1)
         self._target = target
-        self.log_probability = 0.0
+        self.scored, self.log_probability = len(places), 0.0
 
     def read(self, logits: Logits, row: int, place: int) -> bool:
         if self._target.scored[place + 1]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -33,6 +34,7 @@ OBSERVED_TOKENS = 12
 """The gate compares the logits after each of a text's last tokens."""
 MAX_MEAN_KL = 0.03
 _PROBE_GROUPS = 128
+_SCORED_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,7 @@ class GenerationPipeline(Pipeline):
         options, samples = options.resolved(self.settings["defaults"]), []
         for index, prompt in enumerate(inputs):
             try:
-                samples.append(self._writings(prompt, options))
+                samples.append(self._writings(self.tokens(prompt, options), options))
             except InputError as error:
                 text = prompt if isinstance(prompt, str) else prompt[-1]["content"]
                 raise InputError(f"Input {index} ({text[:30]!r}): {error}") from None
@@ -96,11 +98,10 @@ class GenerationPipeline(Pipeline):
         record(tokens=sum(len(job.tokens) for jobs in samples for job in jobs))
         return [replace(jobs[0].result(), others=tuple(job.result() for job in jobs[1:])) for jobs in samples]
 
-    def streams(self, prompt: Prompt, options: GenerationOptions) -> list[Stream]:
-        """Queue each sample of a checked prompt. A prompt that cannot run is refused here, before it is queued."""
-        return [
-            Stream(self.scheduler, job) for job in self._writings(prompt, options.resolved(self.settings["defaults"]))
-        ]
+    def queue(self, tokens: Sequence[int], options: GenerationOptions) -> list[Stream]:
+        """A stream for each sample of a prompt, given what `tokens` made of it."""
+        jobs = self._writings(tokens, options.resolved(self.settings["defaults"]))
+        return [Stream(self.scheduler, job) for job in jobs]
 
     def pieces(self, item: Prompt, options: GenerationOptions) -> Stream | None:
         return None if options.num_samples > 1 else self.stream(item, options)
@@ -109,19 +110,15 @@ class GenerationPipeline(Pipeline):
         if options.num_samples > 1:
             raise InputError("A stream holds one text. Leave out num_samples, or call predict.")
         try:
-            return self.streams(self.check(prompt), options)[0]
+            return self.queue(self.tokens(self.check(prompt), options), options)[0]
         except InputError as error:
             raise InputError(f"Cannot stream: {error}") from None
 
-    def likelihood(self, example: str | Pair | Messages) -> Likelihood:
-        """Past the context, a window slides on by half its size."""
+    def scorings(self, example: Any) -> list[Scoring]:
+        """The jobs that score a text, a pair or a chat. Past the context, a window slides on by half its size."""
         size = self.encoder.max_length
-        parts = [part for target in self.prompts.targets(example) for part in target.windows(size, max(1, size // 2))]
-        total = 0.0
-        for job in map(Scoring, parts):
-            self.scheduler.run([job])
-            total += job.log_probability
-        return Likelihood(total, sum(sum(part.scored) for part in parts))
+        targets = self.prompts.targets(example if isinstance(example, Pair) else self.check(example))
+        return [Scoring(part) for target in targets for part in target.windows(size, max(1, size // 2))]
 
     def observe(self, inputs: Sequence[Prompt], options: GenerationOptions) -> list[Floats]:
         """For each input, (positions, vocabulary) log-probabilities, made through the cache as writing makes them."""
@@ -161,8 +158,8 @@ class GenerationPipeline(Pipeline):
             prompt = [{"role": "user", "content": prompt}]
         return self.prompts.fitting(prompt)
 
-    def _writings(self, prompt: Prompt, options: GenerationOptions) -> list[Writing]:
-        tokens, encoder = self.tokens(prompt, options), self.encoder
+    def _writings(self, tokens: Sequence[int], options: GenerationOptions) -> list[Writing]:
+        encoder = self.encoder
         return [
             Writing(tokens, options, sample, encoder.tokenizer, self.settings["end_ids"], encoder.max_length)
             for sample in range(options.num_samples)
@@ -177,13 +174,18 @@ def stream(model: Model, prompt: Prompt, **options: Any) -> Stream:
 
 def likelihood(model: Model, examples: Iterable[str | Pair | Messages]) -> list[Likelihood]:
     """`model.likelihood`: of each whole text, each pair's completion, or each chat's replies."""
-    pipeline, found = model.pipeline, []
+    pipeline, found = model.pipeline, list[Likelihood]()
     assert isinstance(pipeline, GenerationPipeline)
     if isinstance(examples, str):
         raise InputError("Inputs come as a list, not as one str. For one input, pass [input].")
-    for index, example in enumerate(examples):
-        try:
-            found.append(pipeline.likelihood(example if isinstance(example, Pair) else pipeline.check(example)))
-        except InputError as error:
-            raise InputError(f"Input {index}: {error}") from None
+    numbered = enumerate(examples)
+    while chunk := list(islice(numbered, _SCORED_AT_ONCE)):
+        groups = []
+        for index, example in chunk:
+            try:
+                groups.append(pipeline.scorings(example))
+            except InputError as error:
+                raise InputError(f"Input {index}: {error}") from None
+        pipeline.scheduler.run([job for jobs in groups for job in jobs])
+        found += [Likelihood(sum(x.log_probability for x in jobs), sum(x.scored for x in jobs)) for jobs in groups]
     return found

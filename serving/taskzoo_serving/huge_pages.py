@@ -16,15 +16,20 @@ _HUGE_PAGE = 2 << 20
 
 
 @contextmanager
-def huge_pages() -> Iterator[None]:
-    """Applies to private memory that is mapped during the block and still there at its end."""
+def noting_pages(pages: set[int]) -> Iterator[None]:
+    """Adds the private memory that is mapped during the block and still there at its end."""
     before = _anonymous_pages()
     yield
-    if new := sorted(_anonymous_pages() - before):
+    pages |= _anonymous_pages() - before
+
+
+def make_huge(pages: set[int]) -> None:
+    """Empties `pages`."""
+    if pages:
         advise = ctypes.CDLL(None).madvise
         advise.argtypes = (ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)
-        for page in new:
-            advise(page * _HUGE_PAGE, _HUGE_PAGE, _MADV_COLLAPSE)
+        while pages:
+            advise(pages.pop() * _HUGE_PAGE, _HUGE_PAGE, _MADV_COLLAPSE)
 
 
 def _anonymous_pages() -> set[int]:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from taskzoo import Decoder, EngineRequest, Feed, Floats, HostLogits, Logits
-from taskzoo_serving.huge_pages import huge_pages
+from taskzoo_serving.huge_pages import make_huge, noting_pages
 from taskzoo_serving.kv_cache import KvCache
 from taskzoo_serving.onnxruntime_engine import StoredGraph, check
 
@@ -18,8 +18,8 @@ _MIN_ROWS_APART = 3
 """From this many sequences a thread, a step is faster if each thread takes its own through the whole graph."""
 _MAX_BYTES_APART = 600 << 20
 """That needs a second copy of the weights. A larger model's products also leave less time between them to win."""
-_SECONDS_BEFORE_APART = 1.0
-"""The copy takes about half as long as this to make, so a short job goes without it."""
+_SHORT_JOB_S = 1.0
+"""The copy, and huge pages, take longer to make than they would save in a job of this length."""
 
 
 class OnnxRuntimeDecoder(Decoder):
@@ -34,11 +34,12 @@ class OnnxRuntimeDecoder(Decoder):
     def __init__(self, request: EngineRequest) -> None:
         super().__init__()
         self._graph, self._threads = StoredGraph(request), request.threads
-        with huge_pages():
+        self._small_pages: set[int] = set()
+        with noting_pages(self._small_pages):
             self._together = self._graph.session(self._threads)
         self._apart: Any = None
         self._may_part = self._threads > 1 and self._graph.size_bytes <= _MAX_BYTES_APART
-        self._partable_s = 0.0
+        self._busy_s = self._partable_s = 0.0
         self._workers = ThreadPoolExecutor(max(1, self._threads - 1), "taskzoo-decoder")
         inputs = self._together.get_inputs()
         self._cache = KvCache([(each.shape[1], each.shape[3]) for each in inputs if each.name.startswith(_PAST)])
@@ -48,8 +49,9 @@ class OnnxRuntimeDecoder(Decoder):
     def warm_up(self) -> None:
         """Make now what a busy step would wait for."""
         if self._may_part and self._apart is None:
-            with huge_pages():
+            with noting_pages(self._small_pages):
                 self._apart = self._graph.session(1)
+        make_huge(self._small_pages)
 
     def open(self, capacity: int) -> int:
         return self._cache.open(capacity)
@@ -67,8 +69,10 @@ class OnnxRuntimeDecoder(Decoder):
         cache, threads = self._cache, self._threads
         if self._bound is not cache.arrays or len(self._calls) > _MAX_CALLS:
             self._bound, self._calls = cache.arrays, {}
-        if self._partable_s > _SECONDS_BEFORE_APART:
+        if self._partable_s > _SHORT_JOB_S:
             self.warm_up()
+        elif self._busy_s > _SHORT_JOB_S:
+            make_huge(self._small_pages)
         rows: dict[int, Floats] = {}
         if short := [feed for feed in feeds if len(feed.tokens) == 1]:
             cache.gather([feed.sequence for feed in short])
@@ -94,7 +98,8 @@ class OnnxRuntimeDecoder(Decoder):
         if session is self._together:
             start = time.perf_counter()
             run_all(calls)
-            self._partable_s += partable * (time.perf_counter() - start)
+            seconds = time.perf_counter() - start
+            self._busy_s, self._partable_s = self._busy_s + seconds, self._partable_s + partable * seconds
             return
         others = [self._workers.submit(run_all, calls[part :: self._threads]) for part in range(1, self._threads)]
         try:

@@ -1,8 +1,9 @@
 """Runs a bundle's graph on ONNX Runtime's CPU provider."""
 
 import mmap
+import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -19,14 +20,18 @@ from taskzoo import (
     equal_length_batches,
     needs_extra,
 )
+from taskzoo.bundle import GRAPH, WEIGHTS, damaged
+from taskzoo_serving.onnxruntime_session import session_options
 
 with needs_extra("cpu", "Running an ONNX bundle"):
     import onnxruntime as ort
 
-GRAPH = "model.onnx"
-WEIGHTS = "model.onnx.data"
 MAX_BATCH_TOKENS = 256
 """Products are at full speed from about 100 rows, and larger batches push activations out of the cache."""
+_TOKENS_BEFORE_APART = 1024
+"""Workers need a second session. Whatever the model's size, it takes as long to make as it saves on this many."""
+_SHARED_EFFICIENCY = 0.85
+"""Of threads that share one batch, against threads that have one each."""
 
 
 def check(device: str) -> str:
@@ -47,22 +52,22 @@ class StoredGraph:
         self._folder = request.network
         # Held open, so that a session made later gets these weights even if the bundle was replaced meanwhile,
         # and so that the graph cannot name any other file. Pages that no input touches are never read.
-        self._graph = (self._folder / GRAPH).read_bytes()
-        with (self._folder / WEIGHTS).open("rb") as file:
-            self._weights = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        try:
+            self._graph = (self._folder / GRAPH).read_bytes()
+            with (self._folder / WEIGHTS).open("rb") as file:
+                self._weights = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        except (OSError, ValueError) as error:
+            raise damaged(self._folder, f"its graph or its weights cannot be read ({error})") from error
         self.size_bytes = len(self._weights)
 
     def session(self, threads: int) -> Any:
-        options = ort.SessionOptions()
-        options.intra_op_num_threads = threads
-        options.log_severity_level = 3
+        options = session_options(ort, threads)
         # The target has fused what is worth fusing. The runtime's own fusions cost start-up time, and one of
         # them (SkipLayerNormalization) is ten times slower than the operators that it replaces.
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
-        # A memory plan is kept for every shape seen, and shapes rarely repeat.
-        options.enable_mem_pattern = False
-        # Long enough to be awake for a caller's next input, and too short to take a core from other work.
-        options.add_session_config_entry("session.intra_op.spin_duration_us", "2000")
+        options.add_session_config_entry("session.prepack.enable_parallel", "1")
+        # Tensors of subgraphs and attributes are not looked up in the weights below, but in the current folder.
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", os.devnull)
         options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
         options.add_external_initializers_from_files_in_memory([WEIGHTS], [self._weights], [len(self._weights)])
         try:
@@ -79,7 +84,7 @@ class StoredGraph:
 
 
 class OnnxRuntimeEngine:
-    """Gives a lone batch all the threads, and many batches one single-threaded worker a core."""
+    """Gives a lone batch all the threads. Many batches run apart, on one single-threaded worker a core."""
 
     check = staticmethod(check)
 
@@ -89,6 +94,7 @@ class OnnxRuntimeEngine:
         self._sessions: dict[int, Any] = {}
         self._creating = threading.Lock()
         self._callers: set[object] = set()
+        self._partable_tokens = 0
         self._workers = ThreadPoolExecutor(self._threads, "taskzoo-onnx")
         self._inputs = [each.name for each in self._session(self._threads).get_inputs()]
 
@@ -100,7 +106,7 @@ class OnnxRuntimeEngine:
             if alone and len(rows) == 1:  # batching would add a tenth to the time of one sentence
                 return self._run_whole(rows, self._threads)
             batches = list(equal_length_batches(rows, self._axis, MAX_BATCH_TOKENS))
-            if alone and len(batches) < self._threads:
+            if alone and not self._worth_parting([batch.feed["input_ids"].size for batch in batches]):
                 return assemble(rows, self._axis, (self._run(batch, self._threads) for batch in batches))
             # Closing map's iterator cancels the batches not yet begun, so Ctrl-C and errors end the work at once.
             return assemble(rows, self._axis, self._workers.map(self._run, batches))
@@ -116,6 +122,13 @@ class OnnxRuntimeEngine:
 
     def warm_up(self) -> None:
         self._session(1)
+
+    def _worth_parting(self, sizes: Sequence[int]) -> bool:
+        """`sizes` are the batches' tokens. Workers would all wait for the largest."""
+        if max(sizes) * self._threads * _SHARED_EFFICIENCY > sum(sizes):
+            return False
+        self._partable_tokens += sum(sizes)
+        return 1 in self._sessions or self._partable_tokens >= _TOKENS_BEFORE_APART
 
     def _run_whole(self, rows: Rows, threads: int) -> Floats:
         """Rows of equal length, as one batch."""

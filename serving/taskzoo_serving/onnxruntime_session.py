@@ -34,16 +34,23 @@ def _load_cuda_libraries(ort: Any) -> None:
         ort.preload_dlls()
 
 
+def session_options(ort: Any, threads: int) -> Any:
+    options = ort.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 3
+    # A memory plan is kept for every shape seen, and shapes rarely repeat.
+    options.enable_mem_pattern = False
+    # Long enough to be awake for a caller's next input, and too short to take a core from other work.
+    options.add_session_config_entry("session.intra_op.spin_duration_us", "2000")
+    return options
+
+
 def open_session(
     graph: Path, device: str, threads: int, *, fuse: bool = True, cuda_options: Mapping[str, object] | None = None
 ) -> Any:
     ort = runtime(device)
-    options = ort.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = threads, 3
+    options = session_options(ort, threads)
     if not fuse:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
-    options.enable_mem_pattern = False
-    options.add_session_config_entry("session.intra_op.spin_duration_us", "2000")
     # TF32 would give an fp32 graph a half's digits.
     providers = [] if device == "cpu" else [(_CUDA, {"use_tf32": 0, **(cuda_options or {})})]
     with reporting(f"load {graph}", device):
