@@ -1,6 +1,5 @@
 """taskzoo against other tools, side by side: `python benchmarks/run.py SUITE --data DIR`."""
 
-import logging
 import runpy
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,9 +8,8 @@ from typing import Any
 import click
 
 from frame import Case, cache
-from frame.running import prepare_bundle, prepare_peer, run_case
+from frame.running import prepare_bundle, prepare_peer, reporting, run_case
 from frame.tables import show_case
-from taskzoo import TaskzooError
 from taskzoo.bench.chart import Panel, check_chart_path, draw
 from taskzoo.bench.machine import describe_machine, machine_line
 from taskzoo.cli import common
@@ -36,12 +34,9 @@ FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 @common.threads_flag
 def main(suite: str, data: Path, case_names: Sequence[str], scale: float, chart: Path | None, **flags: Any) -> None:
     """Time a suite's contestants in turn, and judge its targets."""
-    log = logging.getLogger("taskzoo")
-    log.addHandler(logging.StreamHandler())
-    log.setLevel(logging.INFO)
     flags["threads"] = thread_count(flags["threads"])
     machine = describe_machine(flags["threads"])
-    try:
+    with reporting():
         if chart:
             check_chart_path(chart)
         cases = _chosen(runpy.run_path(str(SUITES[suite]))["cases"](data.resolve(), scale), case_names, "--case")
@@ -50,8 +45,6 @@ def main(suite: str, data: Path, case_names: Sequence[str], scale: float, chart:
         results = [result for case in cases if (result := _run(case, machine, **flags))]
         if results and chart:
             draw(chart, suite, machine_line(machine), [panel for result in results for panel in _panels(result)])
-    except TaskzooError as error:
-        raise click.ClickException(f"{error}\n{error.__cause__ or ''}".strip()) from error
 
 
 def _run(

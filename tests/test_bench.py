@@ -27,7 +27,7 @@ import os, threading, time
 
 class Runner:
     def __init__(self, config):
-        self.config, self.now = config, 0.0
+        self.config, self.now, self.built = config, 0.0, None
         self.held = b"x" * config.get("hold", 0)
         time.perf_counter = lambda: self.now
         print("libraries print")
@@ -36,6 +36,8 @@ class Runner:
         if "diary" in self.config:
             with open(self.config["diary"], "a") as file:
                 print(self.config["name"], *inputs, file=file)
+        self.now += self.config.get("rebuild_s", 0) * (batch_size != self.built)
+        self.built = batch_size
         self.now += sum(inputs) / 1000 * (1 + abs(batch_size - 4))
         return [[item] * repeat for item in inputs][self.config.get("lose", 0):]
 
@@ -81,7 +83,7 @@ def test_contestants_take_turns_on_the_same_inputs(enter, tmp_path):
 
 
 def test_throughput_is_at_the_best_setting_and_leaves_out_warm_up(enter):
-    entrant = enter(settings={"batch_size": (1, 2, 4, 8, 16, 32, 64)})
+    entrant = enter(settings={"batch_size": (1, 2, 4, 8, 16, 32, 64)}, rebuild_s=9)
     race.race([entrant], Workload("w", [[10] * 5, [30] * 5], [500] * 64))
     timing = entrant.timings["w"]
     assert timing.setting == {"batch_size": 4}
@@ -90,7 +92,7 @@ def test_throughput_is_at_the_best_setting_and_leaves_out_warm_up(enter):
 
 def test_latency_percentiles(enter):
     entrant = enter()
-    race.race([entrant], Workload("w", split(range(1, 201), 3), [1], alone=True))
+    race.race([entrant], Workload("w", split(range(1, 201), 3), [1], per_call=1))
     timing = entrant.timings["w"]
     assert (timing.p50_ms, timing.p99_ms, timing.calls) == pytest.approx((100.5, 198, 200))
 
@@ -243,6 +245,6 @@ def test_a_suites_target_is_judged_against_the_best_peer(monkeypatch, figure, pe
         {"name": name, "startup_s": startup_s, "workloads": {"bulk": {"per_s": per_s}, "one": {"p50_ms": ms}}}
         for name, per_s, ms, startup_s in (("taskzoo", 600, 2, 0.5), ("slow", 100, 3, 6), ("quick", 200, 8, 9))
     ]
-    workloads = [Workload("bulk", [], []), Workload("one", [], [], alone=True)]
+    workloads = [Workload("bulk", [], []), Workload("one", [], [], per_call=1)]
     verdict = frame["judge"](frame["Target"](figure, peers, wanted), figures, workloads)
     assert (verdict["best"], verdict["ratio"], verdict["result"]) == pytest.approx(expected)

@@ -1,18 +1,33 @@
 """Runs one case of a suite and judges its targets."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import click
+
 from frame import cache
 from frame.suite import MEMORY, STARTUP, Case, Peer, Target, Workload
-from taskzoo import Bundle
+from taskzoo import Bundle, TaskzooError
 from taskzoo.bench.compare import bundle_contestant
 from taskzoo.bench.process import Contestant
 from taskzoo.bench.race import Entrant, race
 from taskzoo.source import find_source
+
+
+@contextmanager
+def reporting() -> Iterator[None]:
+    """For a script's `main`: shows progress, and a TaskzooError without its traceback."""
+    log = logging.getLogger("taskzoo")
+    log.handlers = [logging.StreamHandler()]
+    log.setLevel(logging.INFO)
+    try:
+        yield
+    except TaskzooError as error:
+        raise click.ClickException(f"{error}\n{error.__cause__ or ''}".strip()) from error
 
 
 def prepare_bundle(case: Case, name: str, folder: Path, threads: int) -> Contestant:
@@ -41,7 +56,7 @@ def run_case(case: Case, contestants: Sequence[Contestant], workloads: Sequence[
         first = workloads[0]
         entrants = [Entrant(stack, each, first.warm_up[0], first.options) for each in contestants]
         for workload in workloads:
-            race(entrants, workload, keep=workload.quality is not None)
+            race(entrants, workload, keep=bool(workload.quality or workload.agreement))
     baseline = next((each for each in entrants if each.contestant.name == case.peers[0].name), None)
     figures = [
         {**entrant.figures(), "workloads": {each.name: _timed(entrant, each, baseline) for each in workloads}}
@@ -75,15 +90,16 @@ def _cost(figures: Mapping[str, Any], figure: str, workloads: Sequence[Workload]
     for workload in workloads:
         if workload.name == figure:
             timing = figures["workloads"][figure]
-            return timing["p50_ms"] if workload.alone else 1 / timing["per_s"]
+            return timing["p50_ms"] if workload.per_call else 1 / timing["per_s"]
     return None
 
 
 def _timed(entrant: Entrant, workload: Workload, baseline: Entrant | None) -> dict[str, Any]:
-    inputs = [item for part in workload.rounds for item in part]
-    expected = baseline.results[workload.name] if baseline else None
-    quality = workload.quality(inputs, entrant.results[workload.name], expected) if workload.quality else {}
-    return {**asdict(entrant.timings[workload.name]), "quality": dict(quality)}
+    inputs, results = [item for part in workload.rounds for item in part], entrant.results[workload.name]
+    quality = dict(workload.quality(inputs, results)) if workload.quality else {}
+    if workload.agreement and baseline:
+        quality |= workload.agreement(results, baseline.results[workload.name])
+    return {**asdict(entrant.timings[workload.name]), "quality": quality}
 
 
 def _size(folder: Path) -> int:

@@ -12,6 +12,8 @@ STARTUP = "start-up"
 MEMORY = "memory"
 """At the first result."""
 
+Measures = Callable[[Sequence[Any], Sequence[Any]], Mapping[str, float]]
+
 
 @dataclass(frozen=True)
 class Peer:
@@ -30,11 +32,14 @@ class Peer:
 
 @dataclass(frozen=True)
 class Workload(race.Workload):
-    quality: Callable[[Sequence[Any], Sequence[Any], Sequence[Any] | None], Mapping[str, float]] | None = None
-    """Scores the timed results: `quality(inputs, results, baseline)`.
+    quality: Measures | None = None
+    """Scores the timed results: `quality(inputs, results)`."""
+    agreement: Measures | None = None
+    """`agreement(results, baseline)`, where `baseline` is the results of the case's first peer, if that ran."""
 
-    `baseline` holds the results of the case's first peer, or None if that was left out of the run.
-    """
+    @property
+    def alone(self) -> bool:
+        return self.per_call == 1
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ def convert(config, folder):
             generator.append_tokens([token])
         return total
 
-    store_perplexity(folder, perplexity(config, log_probability))
+    store_perplexity(config, folder, lambda: perplexity(config, log_probability))
 
 
 class Runner(Generating):

@@ -22,9 +22,10 @@ def perplexity(config, log_probability):
     return math.exp(-total / (CHUNKS * (CHUNK - FIRST)))
 
 
-def store_perplexity(folder, value):
-    """Measured once, at conversion: it does not change from run to run."""
-    Path(folder, "perplexity.json").write_text(json.dumps(value))
+def store_perplexity(config, folder, measure):
+    """Keeps `measure()`, if there is a text to score. It does not change from run to run."""
+    if "text" in config:
+        Path(folder, "perplexity.json").write_text(json.dumps(measure()))
 
 
 class Generating:
@@ -40,4 +41,5 @@ class Generating:
         return json.loads(Path(self.config["folder"], "perplexity.json").read_text())
 
     def results(self, returned):
-        return [{"token_ids": list(ids), "perplexity": self.perplexity()} for _, ids in returned]
+        scores = {"perplexity": self.perplexity()} if "text" in self.config else {}
+        return [{"token_ids": list(ids), **scores} for _, ids in returned]

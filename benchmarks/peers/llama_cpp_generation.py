@@ -24,10 +24,14 @@ def convert(config, folder):
     _write_gguf(Path(config["model"]), whole)
     subprocess.run([_program(config, "quantize"), whole, small, "Q8_0"], check=True, capture_output=True)
     whole.unlink()
-    text.write_text(config["text"], "utf-8")
-    command = [_program(config, "perplexity"), "-m", small, "-f", text, "-c", CHUNK, "--chunks", CHUNKS]
-    done = subprocess.run(list(map(str, command)), check=True, capture_output=True, text=True)
-    store_perplexity(folder, float(re.search(r"PPL = ([\d.]+)", done.stdout + done.stderr)[1]))
+
+    def measure():
+        text.write_text(config["text"], "utf-8")
+        command = [_program(config, "perplexity"), "-m", small, "-f", text, "-c", CHUNK, "--chunks", CHUNKS]
+        done = subprocess.run(list(map(str, command)), check=True, capture_output=True, text=True)
+        return float(re.search(r"PPL = ([\d.]+)", done.stdout + done.stderr)[1])
+
+    store_perplexity(config, folder, measure)
 
 
 def _program(config, name):
@@ -75,6 +79,7 @@ def _write_gguf(source, path):
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA if llama else gguf.MODEL_ARCH.GPT2, layers)
     for name, tensor in load_file(source / "model.safetensors").items():
+        name = name.removeprefix("transformer.")
         if name.endswith(".attn.bias"):  # GPT-2's stored mask
             continue
         if name.endswith(("q_proj.weight", "k_proj.weight")):  # llama.cpp turns neighbours, not halves

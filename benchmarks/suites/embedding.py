@@ -1,11 +1,10 @@
 """all-MiniLM-L6-v2, text in and vectors out. Data: stsb/en-dev.csv, stsb/en-train.csv and scifact/corpus.jsonl."""
 
 from functools import partial
-from types import SimpleNamespace
 
 import numpy as np
 
-from frame import MEMORY, STARTUP, Case, Peer, Target, Workload, sample, split
+from frame import MEMORY, STARTUP, Case, Peer, Target, Workload, agreement, sample, split
 from taskzoo import TEXT, Data
 from taskzoo.bench.machine import describe_machine
 from taskzoo.metrics import spearman
@@ -16,26 +15,21 @@ MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 BATCH_SIZES = {"batch_size": (1, 2, 4, 8, 16, 32, 64, 128, 256)}
 
 
-def _pairs(path):
-    rows = [(*example.texts, example.target) for example in read_examples(Data.of(path), "scoring")]
-    firsts, seconds, scores = map(list, zip(*rows, strict=True))
-    return SimpleNamespace(firsts=firsts, seconds=seconds, scores=scores)
-
-
 def cases(data, scale):
-    pairs = _pairs(data / "stsb/en-dev.csv")
-    sentences = list(dict.fromkeys(pairs.firsts + pairs.seconds))
+    pairs, training = (list(read_examples(Data.of(data / f"stsb/en-{x}.csv"), "scoring")) for x in ("dev", "train"))
+    sentences = list(dict.fromkeys(each.texts[side] for side in (0, 1) for each in pairs))
     short = sample(sentences, len(sentences), scale)
     abstracts = [record.values["text"] for record in Data.of(data / "scifact/corpus.jsonl").records(TEXT)]
     long = sample(abstracts, 128, scale)
     alone = sample(sentences, 300, scale)
+    workload = partial(Workload, agreement=agreement.vectors)
     workloads = [
-        Workload("short", split(short, 3), sample(sentences, 512, scale), quality=partial(_quality, pairs=pairs)),
-        Workload("long", split(long, 4), sample(abstracts, 16, scale), quality=_quality),
-        Workload("one sentence", split(alone, 25), sample(sentences, 30, scale), alone=True, quality=_quality),
+        workload("short", split(short, 3), sample(sentences, 512, scale), quality=partial(_spearman, pairs=pairs)),
+        workload("long", split(long, 4), sample(abstracts, 16, scale)),
+        workload("one sentence", split(alone, 25), sample(sentences, 30, scale), per_call=1),
     ]
 
-    calibration = sample(_pairs(data / "stsb/en-train.csv").firsts, 100)
+    calibration = sample([each.texts[0] for each in training], 100)
     backends = [
         Peer("st-torch", "sentence_transformers_backend", None, {"backend": "torch"}, BATCH_SIZES),
         _backend("st-onnx", "optimum", backend="onnx"),
@@ -66,13 +60,10 @@ def _backend(name, environment, **config):
     return Peer(name, "sentence_transformers_backend", environment, config, settings, converts=True)
 
 
-def _quality(inputs, results, baseline, pairs=None):
-    vectors, scores = unit(np.array(results)), {}
-    if baseline is not None:
-        cosines = (vectors * unit(np.array(baseline))).sum(1)
-        scores = {"mean cosine": float(cosines.mean()), "worst cosine": float(cosines.min())}
-    by_text = dict(zip(inputs, vectors, strict=True))
-    if pairs and by_text.keys() >= {*pairs.firsts, *pairs.seconds}:
-        similarities = [by_text[a] @ by_text[b] for a, b in zip(pairs.firsts, pairs.seconds, strict=True)]
-        scores["Spearman"] = spearman(pairs.scores, similarities)
-    return scores
+def _spearman(inputs, results, pairs):
+    """Only if all the pairs' sentences were run."""
+    vectors = dict(zip(inputs, unit(np.array(results)), strict=True))
+    if not all(text in vectors for each in pairs for text in each.texts):
+        return {}
+    cosines = [vectors[each.texts[0]] @ vectors[each.texts[1]] for each in pairs]
+    return {"Spearman": spearman([each.target for each in pairs], cosines)}

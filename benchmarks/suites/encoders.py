@@ -4,9 +4,8 @@ from functools import partial
 
 import numpy as np
 
-from frame import Case, Peer, Target, Workload, sample, split
+from frame import Case, Peer, Target, Workload, agreement, sample, split
 from taskzoo import Data
-from taskzoo.metrics import precision_recall_f1, spearman
 from taskzoo_classification.data import read_examples as read_labelled
 from taskzoo_mlm.masks import MASK, with_masks
 from taskzoo_qa.data import read_examples
@@ -28,13 +27,13 @@ def cases(data, scale):
     reviews = read_labelled(Data.of(data / "sst2/dev.tsv"))
     sentiments = dict(zip(reviews.inputs, (("NEGATIVE", "POSITIVE")[int(x)] for x in reviews.labels), strict=True))
 
-    def case(name, model, task, inputs, counts, quality, ratios, **keywords):
+    def case(name, model, task, inputs, counts, ratios, alike, quality=None, **keywords):
         """`counts` are of the bulk inputs, those that settings are chosen on, and those sent alone."""
         bulk, tuning, alone = counts
         chosen = sample(inputs, bulk, scale)
         workloads = [
-            Workload("bulk", split(chosen, 2), sample(inputs[::-1], tuning, scale), quality=quality),
-            Workload("one input", split(sample(chosen, alone, scale), 10), chosen[:4], alone=True),
+            Workload("bulk", split(chosen, 2), sample(inputs[::-1], tuning, scale), agreement=alike, quality=quality),
+            Workload("one input", split(sample(chosen, alone, scale), 10), chosen[:4], per_call=1),
         ]
         config = {"task": task, "keywords": keywords}
         pipeline = Peer("pipeline", "task_pipeline", "optimum", config, BATCH_SIZES)
@@ -63,22 +62,24 @@ def cases(data, scale):
     distilbert, classify = "distilbert/distilbert-base", "text-classification"
     return [
         case(
-            *("ner", "dslim/bert-base-NER", "token-classification", sentences, (400, 48, 40), _entities, (3.5, 1.5)),
+            *("ner", "dslim/bert-base-NER", "token-classification", sentences, (400, 48, 40), (3.5, 1.5)),
+            agreement.entities,
             aggregation_strategy="first",
         ),
         case(
             *("qa", f"{distilbert}-cased-distilled-squad", "question-answering", [each.input for each in questions]),
-            *((120, 12, 20), partial(_answers, gold=answers), (2.2, 1.4)),
+            *((120, 12, 20), (2.2, 1.4), agreement.answers, partial(_f1, gold=answers)),
             max_answer_len=30,
         ),
-        case("mlm", f"{distilbert}-uncased", "fill-mask", masked, (400, 48, 50), _tokens, (5, 2.5)),
+        case("mlm", f"{distilbert}-uncased", "fill-mask", masked, (400, 48, 50), (5, 2.5), agreement.tokens),
         case(
             *("classification", f"{distilbert}-uncased-finetuned-sst-2-english", classify, reviews.inputs),
-            *((600, 64, 50), partial(_labels, gold=sentiments), (3.5, 1.5)),
+            *((600, 64, 50), (3.5, 1.5), agreement.labels, partial(_accuracy, gold=sentiments)),
             top_k=None,
         ),
         case(
-            *("rerank", "cross-encoder/ms-marco-MiniLM-L6-v2", classify, pairs, (300, 24, 40), _scores, (3.5, 1.5)),
+            *("rerank", "cross-encoder/ms-marco-MiniLM-L6-v2", classify, pairs, (300, 24, 40), (3.5, 1.5)),
+            agreement.scores,
             top_k=None,
             function_to_apply="none",
             truncation=True,
@@ -86,42 +87,11 @@ def cases(data, scale):
     ]
 
 
-def _entities(inputs, results, baseline):
-    if baseline is None:
-        return {}
-    a, b = (
-        {(index, x["label"], x["start"], x["end"]) for index, entities in enumerate(side) for x in entities}
-        for side in (results, baseline)
-    )
-    return {"entity F1 to fp32": precision_recall_f1(len(a & b), len(a), len(b))[2]}
+def _f1(inputs, results, gold):
+    pairs = zip(inputs, results, strict=True)
+    return {"F1": float(np.mean([max(word_f1(x, found[0]["text"]) for x in gold[str(item)]) for item, found in pairs]))}
 
 
-def _answers(inputs, results, baseline, gold):
-    texts = [answers[0]["text"] for answers in results]
-    best = [max(word_f1(each, text) for each in gold[str(item)]) for item, text in zip(inputs, texts, strict=True)]
-    scores = {"F1": float(np.mean(best))}
-    if baseline is not None:
-        scores["F1 to fp32"] = float(np.mean([word_f1(a[0]["text"], b) for a, b in zip(baseline, texts, strict=True)]))
-    return scores
-
-
-def _tokens(inputs, results, baseline):
-    if baseline is None:
-        return {}
-    same = [a[0][0]["token"] == b[0][0]["token"] for a, b in zip(results, baseline, strict=True)]
-    return {"same top token": float(np.mean(same))}
-
-
-def _labels(inputs, results, baseline, gold):
-    labels = np.array([each[0]["label"] for each in results])
-    scores = {"accuracy": float(np.mean(labels == [gold[text] for text in inputs]))}
-    if baseline is not None:
-        scores["same label"] = float(np.mean(labels == [each[0]["label"] for each in baseline]))
-    return scores
-
-
-def _scores(inputs, results, baseline):
-    if baseline is None:
-        return {}
-    a, b = (np.array([each[0]["score"] for each in side]) for side in (results, baseline))
-    return {"Spearman to fp32": spearman(a, b), "RMS error": float(np.sqrt(np.mean((a - b) ** 2)))}
+def _accuracy(inputs, results, gold):
+    pairs = zip(inputs, results, strict=True)
+    return {"accuracy": float(np.mean([found[0]["label"] == gold[text] for text, found in pairs]))}

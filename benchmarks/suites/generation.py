@@ -11,7 +11,7 @@ from itertools import chain
 
 from tokenizers import Tokenizer
 
-from frame import Case, Peer, Target, Workload, sample, split
+from frame import Case, Peer, Target, Workload, agreement, sample, split
 from taskzoo import TEXT, Data
 from taskzoo.source import find_source
 
@@ -45,12 +45,13 @@ def _case(name, model, texts, scored_text, scale):
         count = max(1, round(count * scale))
         return split(prompts(count * size, length), count)
 
-    whole = {"options": _lengths(NEW_TOKENS), "count": lambda result: len(result["token_ids"]), "quality": _quality}
+    whole = {"options": _lengths(NEW_TOKENS), "count": lambda result: len(result["token_ids"])}
+    whole |= {"quality": _perplexity, "agreement": agreement.texts}
     workloads = [
         Workload("one sequence", rounds(6, 1, 64), prompts(1, 64), **whole),
         Workload("eight at once", rounds(2, 8, 64), prompts(8, 64), **whole),
-        Workload("first token of 64", rounds(5, 2, 64), prompts(1, 64), alone=True, options=_lengths(1)),
-        Workload("first token of 1000", rounds(3, 1, 1000), prompts(1, 256), alone=True, options=_lengths(1)),
+        Workload("first token of 64", rounds(5, 2, 64), prompts(1, 64), per_call=1, options=_lengths(1)),
+        Workload("first token of 1000", rounds(3, 1, 1000), prompts(1, 256), per_call=1, options=_lengths(1)),
     ]
 
     shared = {"text": scored_text}
@@ -90,9 +91,5 @@ def _lengths(count):
     return {"max_new_tokens": count, "min_new_tokens": count}
 
 
-def _quality(inputs, results, baseline):
-    scores = {"perplexity": results[0]["perplexity"]}
-    if baseline is not None:
-        starts = [a["token_ids"][:4] == b["token_ids"][:4] for a, b in zip(results, baseline, strict=True)]
-        scores["same first 4"] = sum(starts) / len(starts)
-    return scores
+def _perplexity(inputs, results):
+    return {"perplexity": results[0]["perplexity"]}

@@ -14,6 +14,9 @@ class Runner:
     def predict(self, inputs: Sequence[Any], **options: Any) -> Any:
         return self._model.predict(inputs, **options)
 
+    def warm_up(self) -> None:
+        self._model.warm_up()
+
     def results(self, returned: Any) -> Any:
         return taskzoo.plain(returned)
 

@@ -17,7 +17,7 @@ from taskzoo.bundle import Bundle
 from taskzoo.cpu import thread_count
 from taskzoo.data import Data
 from taskzoo.errors import InputError, MissingExtraError, ModelError
-from taskzoo.model import check_device, find
+from taskzoo.model import find
 from taskzoo.samples import gate_texts
 from taskzoo.source import Source, find_source
 
@@ -37,18 +37,19 @@ def compare(
     source: str | None = None,
     alone: bool = False,
     data: Data | None = None,
-    device: str = "cpu",
+    device: str | None = None,
     threads: int | None = None,
     seconds: float = 20.0,
 ) -> dict[str, Any]:
     """The report that `taskzoo bench --json` prints. `seconds` is about the slowest contestant's working time."""
-    check_device(device)
     threads = thread_count(threads)
     bundles = {path: Bundle.open(Path(path).expanduser()) for path in paths}
     first = bundles[paths[0]]
     if len(tasks := sorted({each.manifest.task for each in bundles.values()})) > 1:
         raise InputError(f"These bundles are for different tasks ({', '.join(tasks)}). Bench one task at a time.")
-    samples = find(first).plugin.task.samples(data) if data else None
+    found = find(first)
+    device = found.device(device)
+    samples = found.plugin.task.samples(data) if data else None
     probes = first.probes().inputs
     limits = {each.manifest.max_length for each in bundles.values()}
     notes = [_UNEVEN] if len(limits) > 1 else []
@@ -181,7 +182,7 @@ def _workloads(entrants: Sequence[Entrant], inputs: Sequence[Any], seconds: floa
         # A whole round chooses the batch size: fewer inputs would need more padding, and favour small batches.
         Workload("throughput", split(timed, ROUNDS), inputs[-size:]),
         # Latency shifts with where the system puts the threads, so its turns are short.
-        Workload("latency", split(alone, max(ROUNDS, len(alone) // 12)), inputs[-1:], alone=True),
+        Workload("latency", split(alone, max(ROUNDS, len(alone) // 12)), inputs[-1:], per_call=1),
     )
 
 

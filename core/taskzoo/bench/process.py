@@ -15,8 +15,8 @@ from typing import Any, Self
 from taskzoo.errors import ModelError, TaskzooError
 
 _WORKER = Path(__file__).with_name("worker.py")
-# Contestants load from folders. None of them may report usage, or spend its start-up on the network.
-_OFFLINE = {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "1"}
+ENVIRONMENT = {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "1", "PYTHONDONTWRITEBYTECODE": ""}
+"""No contestant may report usage, or spend its start-up on the network or on compiling its source."""
 _LOG_TAIL_CHARS = 2000
 
 
@@ -44,7 +44,7 @@ class Process:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
-            env={**os.environ, **_OFFLINE},
+            env={**os.environ, **ENVIRONMENT},
             # Signals then reach what it starts too, and the system hangs it up if the parent is killed.
             process_group=0 if os.name == "posix" else None,
         )

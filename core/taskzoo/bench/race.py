@@ -26,9 +26,9 @@ class Workload:
     rounds: Sequence[Sequence[Any]]
     """The inputs of each turn."""
     warm_up: Sequence[Any]
-    """Untimed inputs, on which each contestant's settings are chosen too."""
-    alone: bool = False
-    """One call for each input, which gives latency; otherwise one call for a round."""
+    """Untimed inputs, on which each contestant's settings are chosen too. There may be none."""
+    per_call: int | None = None
+    """The inputs of one call, which gives latency. By default a round is one call."""
     options: Mapping[str, Any] = field(default_factory=dict)
     """Keywords of every contestant's `predict`."""
     count: Callable[[Any], int] | None = None
@@ -49,8 +49,13 @@ class Timing:
 class Entrant:
     """A started contestant, with what has been measured of it."""
 
-    def __init__(self, stack: ExitStack, contestant: Contestant, first: Any, options: Mapping[str, Any]) -> None:
-        """Start it and wait for its result for `first`. `stack` ends its process."""
+    def __init__(
+        self, stack: ExitStack, contestant: Contestant, first: Any, options: Mapping[str, Any], *, once: bool = False
+    ) -> None:
+        """Start it and wait for its result for `first`. `stack` ends its process.
+
+        A quick start is timed several times, unless `once`.
+        """
         log.info("Starting %s", contestant.name)
         self.contestant = contestant
         self.timings: dict[str, Timing] = {}
@@ -58,7 +63,7 @@ class Entrant:
         keywords = {**options, **{name: values[0] for name, values in contestant.settings.items()}}
         starts: list[float] = []
         own = stack.enter_context(ExitStack())
-        while not starts or (len(starts) < _STARTS and starts[0] < _RESTART_BELOW_S):
+        while not starts or (not once and len(starts) < _STARTS and starts[0] < _RESTART_BELOW_S):
             own.close()
             begun = time.perf_counter()
             self.call = own.enter_context(Process(contestant)).call
@@ -68,8 +73,8 @@ class Entrant:
         self.startup_memory_bytes: int | None = self.call("peak_memory")
         self.peak_memory_bytes = self.startup_memory_bytes
 
-    def seconds(self, inputs: Sequence[Any], keywords: Mapping[str, Any], alone: bool = False) -> float:
-        return float(sum(self.call("time", _calls(inputs, alone), dict(keywords), False)[0]))
+    def seconds(self, inputs: Sequence[Any], keywords: Mapping[str, Any], per_call: int | None = None) -> float:
+        return float(sum(self.call("time", _calls(inputs, per_call), dict(keywords), False)[0]))
 
     def figures(self) -> dict[str, Any]:
         return {
@@ -92,7 +97,7 @@ def race(entrants: Sequence[Entrant], workload: Workload, keep: bool = False) ->
     for number, inputs in enumerate(workload.rounds):
         for index in range(len(entrants))[:: -1 if number % 2 else 1]:
             entrant, keywords = entrants[index], {**workload.options, **settings[index]}
-            seconds, results = entrant.call("time", _calls(inputs, workload.alone), keywords, keep)
+            seconds, results = entrant.call("time", _calls(inputs, workload.per_call), keywords, keep)
             if keep and len(results) != len(inputs):
                 raise ModelError(f"{entrant.contestant.name} gave {len(results)} results for {len(inputs)} inputs.")
             turns[index].append((seconds, results))
@@ -141,20 +146,23 @@ def _tune(entrant: Entrant, workload: Workload) -> dict[str, Any]:
     choices = dict(entrant.contestant.settings)
     if sizes := choices.get("batch_size"):
         # Sizes beyond that of a call all do the same.
-        largest = 1 if workload.alone else len(workload.warm_up)
+        largest = workload.per_call or len(workload.warm_up)
         choices["batch_size"] = sizes[: 1 + sum(size < largest for size in sizes)]
     if all(len(values) == 1 for values in choices.values()):
         only = {name: values[0] for name, values in choices.items()}
-        entrant.seconds(workload.warm_up, {**workload.options, **only}, workload.alone)
+        entrant.seconds(workload.warm_up, {**workload.options, **only}, workload.per_call)
         return only
 
     def cost(setting: dict[str, Any]) -> float:
         keywords = {**workload.options, **setting}
         entrant.seconds(workload.warm_up[:1], keywords)  # a runner may build something for a new setting
-        return entrant.seconds(workload.warm_up, keywords, workload.alone)
+        return entrant.seconds(workload.warm_up, keywords, workload.per_call)
 
-    return best_setting(choices, cost)
+    best = best_setting(choices, cost)
+    entrant.seconds(workload.warm_up[:1], {**workload.options, **best})  # the last one tried may have replaced it
+    return best
 
 
-def _calls(inputs: Sequence[Any], alone: bool) -> list[list[Any]]:
-    return [[each] for each in inputs] if alone else [list(inputs)]
+def _calls(inputs: Sequence[Any], size: int | None) -> list[list[Any]]:
+    size = size or max(1, len(inputs))
+    return [list(inputs[first : first + size]) for first in range(0, len(inputs), size)]
