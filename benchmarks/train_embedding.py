@@ -17,16 +17,16 @@ from tempfile import TemporaryDirectory
 
 import torch
 from datasets import Dataset
-from sentence_transformers import SentenceTransformer, SentenceTransformerTrainer, SentenceTransformerTrainingArguments
-from sentence_transformers.sentence_transformer import losses
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import taskzoo
+from peers import transformers_training
 from taskzoo.bench.machine import describe_machine, machine_line
 
 TARGET = 1.5
 MOST_QUALITY_LOST = 0.005
-BATCH_SIZE, LEARNING_RATE, WARMUP = 32, 5e-5, 0.1
+BATCH_SIZE = 32
+SETTINGS = {"batch_size": BATCH_SIZE, "learning_rate": 5e-5, "seed": 0}
 UNTIMED_STEPS = 2
 
 
@@ -50,31 +50,13 @@ def ranking_rows(data):
 CASES = {"cosine": cosine_rows, "ranking": ranking_rows}
 
 
-def stock(case, file, folder, args):
-    """The library's training example, with its defaults: dynamic padding and fused AdamW."""
-    model = SentenceTransformer(args.base, device=args.device)
-    arguments = SentenceTransformerTrainingArguments(
-        output_dir=str(folder),
-        num_train_epochs=1,
-        per_device_train_batch_size=BATCH_SIZE,
-        learning_rate=LEARNING_RATE,
-        warmup_steps=WARMUP,
-        batch_sampler="no_duplicates" if case == "ranking" else "batch_sampler",
-        use_cpu=args.device == "cpu",
-        bf16=args.device == "cuda",
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
-    )
-    loss = (losses.MultipleNegativesRankingLoss if case == "ranking" else losses.CosineSimilarityLoss)(model)
-    dataset = Dataset.from_json(str(file), cache_dir=str(file.parent / "cache"))
-    SentenceTransformerTrainer(model, arguments, dataset, loss=loss).train()
-    model.save(str(folder), create_model_card=False)
+def stock(file, folder, args):
+    transformers_training.train("embedding", args.base, file, folder, device=args.device, **SETTINGS)
 
 
-def ours(case, file, folder, args):
-    settings = {"batch_size": BATCH_SIZE, "learning_rate": LEARNING_RATE, "warmup": WARMUP, "holdout": 0}
-    taskzoo.train("embedding", file, folder, base=args.base, device=args.device, threads=args.threads, **settings)
+def ours(file, folder, args):
+    how = {"base": args.base, "device": args.device, "threads": args.threads, "holdout": 0}
+    taskzoo.train("embedding", file, folder, **how, **SETTINGS)
 
 
 def timed(train, *arguments):
@@ -113,7 +95,7 @@ def main():
             Dataset.from_list(random.Random(0).sample(rows, min(len(rows), args.steps * BATCH_SIZE))).to_json(file)
             for name, train in {"sentence-transformers": stock, "taskzoo": ours}.items():
                 folder = Path(scratch, name)
-                speed, seconds = timed(train, case, file, folder, args)
+                speed, seconds = timed(train, file, folder, args)
                 dev = args.data / "stsb/en-dev.csv"
                 score = taskzoo.evaluate(folder, dev, device=args.device, threads=args.threads).value
                 results.append((speed, score))

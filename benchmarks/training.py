@@ -2,7 +2,8 @@
 
 DIR holds banking77/{train,test}.csv, ud-english-ewt/{dev,test}.conllu, squad/{train-head,dev-v1.1}.json and
 wikitext2/{valid,test}.txt. Both sides make one pass over the same examples, with the same settings, each in a process
-of its own. The clock runs from the end of the first step, which allocates the optimiser's state, to that of the last.
+of its own. The clock runs from the start of the first step to the end of the last, as packing gives the two sides
+other numbers of blocks.
 """
 
 import argparse
@@ -21,6 +22,7 @@ from statistics import mean
 
 import torch
 import transformers
+from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import taskzoo
@@ -97,6 +99,13 @@ def contend(side, case, base, files, output, seed, options):
     """The seconds that a pass takes, and the result's scores."""
     torch.set_num_threads(options.threads)
     times = []
+
+    def start(module, _):
+        if module.training:
+            times.append(time.perf_counter())
+            first.remove()
+
+    first = register_module_forward_pre_hook(start)
     register_optimizer_step_post_hook(lambda *_: times.append(time.perf_counter()))
     settings = {"max_length": case.max_length, "batch_size": case.batch_size, "seed": seed}
     settings |= {"learning_rate": options.learning_rate, **({"pack": True} if case.pack else {})}
@@ -115,7 +124,7 @@ def contend(side, case, base, files, output, seed, options):
             **settings,
         )
     scores = taskzoo.evaluate(output, files[1], task=case.task, threads=options.threads) if options.scored else None
-    return (times[-1] - times[0]) / (len(times) - 1) * len(times), scores
+    return times[-1] - times[0], scores
 
 
 def race(name, options):

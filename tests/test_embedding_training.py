@@ -4,7 +4,7 @@ import json
 import random
 import re
 from collections import namedtuple
-from itertools import combinations
+from itertools import combinations, count
 
 import numpy as np
 import pytest
@@ -12,17 +12,18 @@ import torch
 from safetensors.torch import load_file
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import losses
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import taskzoo
 from taskzoo import Data, DataError, InputError, ModelError
-from taskzoo.fitting import recipe
+from taskzoo.source import find_source
 from taskzoo.testing import tiny_checkpoint
 from taskzoo_embedding import mining, tsdae
-from taskzoo_embedding.checkpoint import with_pooling
+from taskzoo_embedding.checkpoint import open_checkpoint, with_pooling
 from taskzoo_embedding.data import Example, Kind
 from taskzoo_embedding.losses import Collator, supervised_loss
 from taskzoo_embedding.objectives import Row, choose_loss, rows_for
-from taskzoo_embedding.options import EmbeddingTrainOptions
+from taskzoo_embedding.train_options import EmbeddingTrainOptions
 from taskzoo_embedding.vectors import Embedder
 
 WEIGHTS = "model.safetensors"
@@ -148,9 +149,40 @@ def test_each_loss_learns(base, nli_file, tmp_path, options):
     assert SentenceTransformer(str(result.path))[1].pooling_mode == options.get("pooling", "mean")
 
 
-def test_softmax_learns_the_labels(base, nli_file, tmp_path):
-    result = taskzoo.train("embedding", nli_file, tmp_path / "out", base=base, loss="softmax", epochs=90, **QUICKLY)
-    assert result.loss < 0.5  # Guessing between the two labels gives 0.69.
+@pytest.mark.parametrize("name", ["softmax", "cosine", "tsdae"])
+def test_a_run_makes_the_steps_of_the_librarys_loss_in_a_plain_loop(nli_file, tmp_path, name):
+    still = tiny_checkpoint(tmp_path / "still", hidden_dropout_prob=0, attention_probs_dropout_prob=0)
+    how = {"loss": name, "max_steps": 5, "warmup": 0, "holdout": 0, "learning_rate": 2e-3}
+    out = taskzoo.train(
+        "embedding", nli_file, tmp_path / "out", base=still, **how, **{"deletion": 0} if name == "tsdae" else {}
+    )
+    rows = [json.loads(line) for line in nli_file.read_text().splitlines()]
+    columns = [[row[key] for row in rows] for key in ("premise", "hypothesis")]
+    labels = torch.tensor([row["label"] == "entailment" for row in rows])
+    torch.manual_seed(0)
+    model = open_checkpoint(find_source(still), None)
+    if name == "tsdae":
+        model, columns = with_pooling(model, "cls"), [[*MEANS, *MEANS.values()]] * 2
+        loss = losses.DenoisingAutoEncoderLoss(model)
+    else:
+        loss = losses.SoftmaxLoss(model, 64, 3) if name == "softmax" else losses.CosineSimilarityLoss(model)
+    optimiser, expected = torch.optim.AdamW(loss.parameters(), 2e-3, weight_decay=0), []
+    schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0, 5)
+    for _ in range(5):
+        value = loss([model.preprocess(texts) for texts in columns], labels * (2 if name == "softmax" else 1))
+        value.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+        for act in (optimiser.step, schedule.step, optimiser.zero_grad):
+            act()
+        expected.append(value.item())
+    found = [each["loss"] for each in json.loads((out.path / "metrics.json").read_text())["training"]]
+    assert found == pytest.approx(expected, rel=2e-4)
+
+
+def test_rows_that_a_ranking_epoch_cannot_hold_are_told_of(base, tmp_path, caplog):
+    data = write(tmp_path / "x.jsonl", [{"anchor": a + b, "positive": b} for a in MEANS for b in "xyz"])
+    taskzoo.train("embedding", data, tmp_path / "out", base=base, batch_size=12, holdout=0)
+    assert re.search("in 8 rows, but an epoch has 2 batches.*--batch-size to 3", caplog.text)
 
 
 def test_no_text_is_twice_in_a_ranking_batch(base, tmp_path, monkeypatch):
@@ -262,25 +294,20 @@ def test_adaptation_starts_from_the_adapted_model(base, text_file, pairs_file, t
 
 
 @pytest.mark.parametrize("loss", ["softmax", "ranking", "tsdae"])
-def test_resuming_reaches_the_same_weights(base, nli_file, tmp_path, monkeypatch, loss):
+def test_resuming_reaches_the_same_weights(base, nli_file, tmp_path, loss):
     def train(name, **more):
         settings = {"loss": loss, "epochs": 3, "batch_size": 4, "learning_rate": 1e-3, "save_every": 1, "holdout": 0}
         return load_file(
             taskzoo.train("embedding", nli_file, tmp_path / name, base=base, **settings | more).path / WEIGHTS
         )
 
-    def fail(self, step, *_):
-        if step == {"softmax": 7, "ranking": 4, "tsdae": 7}[loss]:
+    expected = train("whole")
+    steps = count(1)
+
+    def fail(*_):
+        if next(steps) == (4 if loss == "ranking" else 7):
             raise KeyboardInterrupt
 
-    expected = train("whole")
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("taskzoo.fitting.progress.Progress.update", fail)
+    with register_optimizer_step_post_hook(fail), pytest.raises(KeyboardInterrupt):
         train("broken")
     torch.testing.assert_close(train("broken", resume=True), expected, rtol=0, atol=0)
-
-
-@pytest.mark.parametrize("name", recipe.shipped("embedding"))
-def test_recipes_are_valid(name):
-    settings = {"adapt.data": "text.txt"} if name.startswith("adapt") else {}
-    assert recipe.plan("embedding", recipe.read("embedding", name), {}, settings)[-1].task == "embedding"

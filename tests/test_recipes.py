@@ -1,6 +1,8 @@
 """Recipes, tokenizers, and models from nothing."""
 
 import json
+import random
+import resource
 import signal
 import tomllib
 from itertools import product
@@ -8,11 +10,14 @@ from itertools import product
 import pytest
 import torch
 import transformers
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import taskzoo
 from taskzoo import InputError
 from taskzoo.fitting import recipe
+from taskzoo.fitting.stage import to_toml
 from taskzoo.fitting.tokenizer import train_tokenizer
 from taskzoo.host import Host
 from taskzoo.testing import tiny_checkpoint, tiny_tokenizer
@@ -68,10 +73,10 @@ def test_a_chain_inherits_its_top_level_and_is_overridden(tmp_path):
         (7, 3, 2),
     ]
     assert tuned.following({"adapt": tmp_path}).base == str(tmp_path)
-    assert planned(tmp_path, recipe.to_toml(stages)) == stages
-    for key in ("data", "base"):
+    assert planned(tmp_path, to_toml(stages)) == stages
+    for key, value in {"data": "unused", "base": "unused", "columns": {"tags": "3"}}.items():
         with pytest.raises(InputError, match=f"Every stage has its own {key}"):
-            planned(tmp_path, recipe.to_toml(stages), **{key: "unused"})
+            planned(tmp_path, to_toml(stages), **{key: value})
     assert not planned(tmp_path, CHAIN, data=("other.conll",))[1].data.columns
 
 
@@ -94,11 +99,100 @@ def test_a_chain_inherits_its_top_level_and_is_overridden(tmp_path):
         (CHAIN, {"epochs": "1"}, "names no stage"),
         (CHAIN, {"tuned.pack": "true"}, "Stage 'tuned': Unknown option 'pack'"),
         (CHAIN, {"tuned.task": "qa"}, "task cannot be set"),
+        (CHAIN.replace("alone", "Tuned"), {}, "cannot be named 'tuned'"),
+        (CHAIN.replace("seed", "batch-size = 1\nbatch_size"), {}, "gives batch_size twice"),
+        (CHAIN.replace('"owner/model"', "3").replace("epochs = 5", 'base = "a"'), {}, "'base' must be text"),
+        (r'data = "C:\users\a.csv"', {}, "'single quotes'"),
+        (r'data = "a\u0000"', {}, "NUL"),
+        pytest.param("epochs = " + "[" * 5000, {}, "not valid TOML", id="deep"),
+        pytest.param("epochs = " + "9" * 5000, {}, "not valid TOML", id="long number"),
+        pytest.param("#" * (recipe.MOST_CHARS + 1), {}, "no recipe", id="long file"),
     ],
 )
 def test_a_bad_recipe_is_named(tmp_path, text, settings, message):
     with pytest.raises(InputError, match=message):
         planned(tmp_path, text, settings=settings)
+
+
+def test_a_flag_for_the_warm_up_displaces_a_recipes_steps(tmp_path):
+    text = 'data = "a"\nwarmup_steps = 100\n[[stage]]\n[[stage]]\nwarmup_steps = 50'
+    assert [each.options.warmup_steps for each in planned(tmp_path, text)] == [100, 50]
+    assert [each.options.warmup_steps for each in planned(tmp_path, text, warmup=0.2)] == [None, None]
+
+
+def test_paths_in_a_list_hold_wherever_the_recipe_is_read(tmp_path, monkeypatch):
+    (tmp_path / "silver").mkdir()
+    (stage,) = planned(tmp_path, 'data = "a"\nsilver_data = ["./silver"]', "embedding")
+    assert stage.options.silver_data == (str(tmp_path / "silver"),)
+    monkeypatch.chdir(tmp_path)
+    (stage,) = planned(tmp_path, 'data = "a"', "embedding", silver_data=["silver"])
+    assert stage.settings()["silver_data"] == [str(tmp_path / "silver")]
+    assert planned(tmp_path, 'data = ""')[0].data.sources == ("",)  # and not the recipe's whole folder
+
+
+WORDS = st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\0"), min_size=1, max_size=8)
+STAGES = st.fixed_dictionaries(
+    {"data": st.lists(WORDS, min_size=1, max_size=2)},
+    optional={
+        "eval_data": WORDS,
+        "base": WORDS.map("owner/{}".format),
+        "columns": st.dictionaries(WORDS, WORDS, max_size=2),
+        "max_length": st.integers(1, 10**4),
+        "learning_rate": st.floats(0, 1e30),
+        "matryoshka": st.lists(st.integers(1, 999), max_size=3),
+        "keep": st.sampled_from(["best", "last"]),
+        "tensorboard": st.booleans(),
+    },
+)
+
+
+@settings(derandomize=True, database=None, max_examples=40, deadline=None, suppress_health_check=list(HealthCheck))
+@given(st.lists(STAGES, min_size=1, max_size=3))
+def test_a_resolved_recipe_keeps_every_setting(tmp_path, tables):
+    for table in tables:
+        table |= {
+            key: [f"{tmp_path}/x{x.replace('/', '')}" for x in table[key]] for key in {"data", "eval_data"} & {*table}
+        }
+    stages = recipe.plan("embedding", {"stage": tables}, {}, {})
+    assert planned(tmp_path, to_toml(stages), "embedding") == stages
+
+
+def test_a_damaged_recipe_is_planned_or_refused(tmp_path):
+    values = ['""', '"~nobody-here/a"', '"@base"', '"@"', '"./"', f'"{"a" * 5000}"', "-1", "0", "9" * 400, "nan", "inf"]
+    values += ["true", "[]", "[[1]]", '["a", 1]', "{}", "{ a = [] }", "2020-01-01", "07:00:00"]
+    keys = [
+        "task",
+        "name",
+        "base",
+        "data",
+        "eval_data",
+        "columns",
+        "max_length",
+        "epochs",
+        "stage",
+        "size",
+        "tokenizer",
+    ]
+    chance, planned_count = random.Random(0), 0
+    for _ in range(400):
+        lines = CHAIN.splitlines()
+        at, key = chance.randrange(len(lines)), chance.choice(keys)
+        lines[at : at + chance.randrange(3)] = [f"{key} = {chance.choice(values)}"]
+        try:
+            stages = planned(
+                tmp_path, "\n".join(lines), settings={f"tuned.{key}": chance.choice(values)} if at < 3 else {}
+            )
+        except taskzoo.TaskzooError:
+            continue
+        assert len(tomllib.loads(to_toml(stages)).get("stage", [0])) == len(stages)
+        planned_count += 1
+    assert planned_count > 10
+
+
+def test_a_chain_finds_a_missing_base_before_it_trains(corpus, tmp_path):
+    (tmp_path / "chain.toml").write_text('[[stage]]\nsize = "tiny"\n[[stage]]\nbase = "./typo"')
+    with register_optimizer_step_post_hook(pytest.fail), pytest.raises(taskzoo.ModelError, match="typo"):
+        taskzoo.train("mlm", corpus, tmp_path / "out", recipe=tmp_path / "chain.toml")
 
 
 def test_every_shipped_recipe_is_valid_listed_and_has_a_page(command, request):
@@ -154,6 +248,20 @@ def test_a_tokenizer_keeps_its_limits(corpus, tmp_path):
         train_tokenizer(corpus, tmp_path / "a", compare=[])
     with pytest.raises(InputError, match="cannot be shared by 12 heads"):
         MlmTrainOptions(width=100)
+    with pytest.raises(InputError, match="Lower --layers or --width"):
+        MlmTrainOptions(width=24 * 10**4)
+
+
+def test_a_full_disk_leaves_the_earlier_tokenizer(corpus, tmp_path):
+    train_tokenizer(corpus, tmp_path / "a", vocab_size=270, compare=[])
+    before, usual = (tmp_path / "a/tokenizer.json").read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, usual[1]))
+    try:
+        with pytest.raises(taskzoo.OutputError, match="Free some space"):
+            train_tokenizer(corpus, tmp_path / "a", compare=[], overwrite=True)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+    assert (tmp_path / "a/tokenizer.json").read_bytes() == before and len(list(tmp_path.iterdir())) == 1
 
 
 def test_a_chain_goes_from_text_to_a_tagger_and_resumes_after_its_first_stage(corpus, tmp_path, command):

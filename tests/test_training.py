@@ -2,10 +2,12 @@
 
 import json
 import os
+import resource
 import shutil
 import signal
 import subprocess
 import sys
+from contextlib import contextmanager
 from itertools import product
 
 import pytest
@@ -15,7 +17,6 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import taskzoo
 from taskzoo import DataError, InputError, ModelError, OutputError
-from taskzoo.fitting.progress import Progress
 from taskzoo.testing import tiny_checkpoint
 
 FAST = {"batch_size": 8, "learning_rate": 3e-3}
@@ -75,6 +76,21 @@ def ctrl_c():
     signal.raise_signal(signal.SIGINT)
 
 
+def terminate():
+    assert signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL
+    signal.raise_signal(signal.SIGTERM)
+
+
+@contextmanager
+def files_of_at_most(size):
+    usual = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, usual[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+
+
 def test_a_run_holds_data_out_and_leaves_its_record(finished):
     record = metrics(finished.path)
     assert finished.after.value == 1 and finished.after.examples == 13
@@ -96,9 +112,9 @@ def test_the_resolved_recipe_repeats_a_run_and_another_seed_does_not(finished, t
     assert not same_weights(finished, taskzoo.train("classification", None, tmp_path / "b", recipe=recipe, seed=1))
 
 
-@pytest.mark.parametrize("step", [8, 11], ids=["between epochs", "within one"])
-def test_ctrl_c_loses_nothing_and_resume_reaches_the_same_weights(train, finished, tmp_path, step):
-    with at_step(step, ctrl_c), pytest.raises(KeyboardInterrupt):
+@pytest.mark.parametrize(("step", "stop"), [(8, ctrl_c), (11, terminate)], ids=["between epochs", "within one"])
+def test_ctrl_c_loses_nothing_and_resume_reaches_the_same_weights(train, finished, tmp_path, step, stop):
+    with at_step(step, stop), pytest.raises(KeyboardInterrupt):
         train(tmp_path / "out", **RUN)
     assert not (tmp_path / "out").exists()
     with pytest.raises(OutputError, match="unfinished run"):
@@ -125,12 +141,40 @@ def test_a_kill_loses_only_the_steps_since_the_last_save(train, finished, tmp_pa
         assert same_weights(finished, train(tmp_path / "out", **RUN, resume=True))
 
 
+@pytest.mark.parametrize("share", [0.5, 1.5], ids=["for the weights", "for the optimiser"])
+def test_a_full_disk_is_told_and_the_run_resumes(train, finished, tmp_path, share):
+    size = int(share * (finished.path / "model.safetensors").stat().st_size)
+    with at_step(3, ctrl_c), pytest.raises(KeyboardInterrupt):
+        train(tmp_path / "out", **RUN)
+    with files_of_at_most(size), pytest.raises(OutputError, match=r"Free some space.*--resume"):
+        train(tmp_path / "out", **RUN, resume=True)
+    with at_step(20 - 3 + 1, pytest.fail):
+        assert same_weights(finished, train(tmp_path / "out", **RUN, resume=True))
+
+
+def test_a_result_outlives_the_loss_of_its_place(train, tmp_path):
+    with at_step(1, lambda: (tmp_path / "out").write_text("mine")), pytest.raises(OutputError, match="kept in"):
+        train(tmp_path / "out", max_steps=1, holdout=0)
+    assert (tmp_path / "out").read_text() == "mine"
+    assert taskzoo.load(tmp_path / "out.partial/finished").predict(["fine"])
+
+
+def test_running_out_of_memory_has_a_remedy(train, tmp_path):
+    with at_step(1, lambda: torch.empty(2**60, dtype=torch.uint8)), pytest.raises(ModelError, match="--batch-size"):
+        train(tmp_path / "out", holdout=0)
+
+
+def test_a_warm_up_longer_than_the_run_is_told(train, tmp_path, caplog):
+    train(tmp_path / "out", max_steps=2, warmup_steps=100, holdout=0)
+    assert "has 2 steps, so its rate never ends its warm-up of 100" in caplog.text
+
+
 def test_changed_data_is_not_resumed(train, tmp_path):
     data = reviews(tmp_path / "reviews.csv")
     with at_step(1, ctrl_c), pytest.raises(KeyboardInterrupt):
         train(tmp_path / "out", data=data, max_steps=2)
     reviews(data, ("down", "up"))
-    with pytest.raises(OutputError, match="another data"):
+    with pytest.raises(OutputError, match="other data"):
         train(tmp_path / "out", data=data, max_steps=2, resume=True)
     assert train(tmp_path / "out", data=data, max_steps=2, overwrite=True).path.exists()
 
@@ -161,10 +205,10 @@ def test_a_finished_run_is_replaced_only_on_request_and_other_folders_never(trai
     assert not same_weights(finished, train(out, max_steps=1, holdout=0, overwrite=True))
     for name in ("notes", "other.partial"):
         (tmp_path / name).mkdir()
-        (tmp_path / name / "mine.txt").write_text("mine")
+        (tmp_path / name / "config.json").write_text("{}")
         with pytest.raises(OutputError, match=r"not an empty folder|in the way"):
             train(tmp_path / name.partition(".")[0], overwrite=True)
-        assert (tmp_path / name / "mine.txt").exists()
+        assert (tmp_path / name / "config.json").exists()
 
 
 def test_two_runs_cannot_write_one_folder(train, tmp_path):
@@ -204,6 +248,9 @@ def test_bf16_and_tensorboard(train, tmp_path):
         ({"precision": "fp16"}, InputError, "needs --device cuda"),
         ({"patience": 1, "holdout": 0}, InputError, "--patience needs scores"),
         ({"data": "-"}, DataError, "standard input"),
+        ({"data": os.devnull}, DataError, "more than once"),
+        ({"batch_size": 10**30}, InputError, "at most"),
+        ({"epochs": 1e308}, InputError, "at most"),
     ],
 )
 def test_a_failed_run_leaves_nothing(train, tmp_path, options, error, message):
@@ -233,16 +280,6 @@ def train(request):
     assert (len(trained), len(held), len({*trained, *held})) == (115, 13, 128)
     assert checkpoint.before == checkpoint.after and checkpoint.after.examples == 13
     assert {"README.md", "recipe.toml", "metrics.json"} <= {each.name for each in checkpoint.path.iterdir()}
-
-
-def test_progress_gives_the_time_left(monkeypatch):
-    lines, clock = [], iter([0, 40, 41])
-    monkeypatch.setattr("taskzoo.fitting.progress.log.info", lambda _, line: lines.append(line))
-    monkeypatch.setattr("taskzoo.fitting.progress.time", type("Clock", (), {"monotonic": lambda: next(clock)}))
-    progress = Progress(100, done=50)
-    progress.update(60, 0.5)
-    progress.update(61, 0.5)
-    assert lines == ["Step 60 of 100 (60%), loss 0.5000, 2 min 40 s left"]
 
 
 def test_two_processes_make_the_steps_of_one_with_twice_the_batch(train, data, tmp_path):

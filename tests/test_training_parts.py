@@ -6,11 +6,12 @@ import tracemalloc
 import pytest
 import torch
 import transformers
+from torch.utils.flop_counter import FlopCounterMode
 
 from taskzoo import TEXT, Data
 from taskzoo.fitting.holdout import Census
-from taskzoo.fitting.quick import can_unpad, dropout, quickened
-from taskzoo.fitting.store import blocks, by_length, shuffled, stored
+from taskzoo.fitting.quick import can_unpad, dropout, hidden_at, quickened
+from taskzoo.fitting.store import blocks, by_length, shuffled, stored, text_chunks
 from taskzoo.testing import tiny_checkpoint
 from taskzoo_ner.data import read_corpus
 from taskzoo_qa.data import read_examples
@@ -75,6 +76,11 @@ def test_blocks_hold_every_token():
     assert list(blocks([[1, 2], [3, 4, 5]], 3, overlap=1)) == [[1, 2, 3], [3, 4, 5]]
 
 
+def test_long_texts_are_tokenised_a_few_at_a_time():
+    texts = ["a" * 400_000] * 4 + ["b"] * 2000
+    assert [len(chunk) for chunk in text_chunks(texts)] == [3, 1024, 977]
+
+
 def test_ten_times_the_examples_need_no_more_memory(tmp_path):
     def peak(count):
         tracemalloc.start()
@@ -111,6 +117,28 @@ def test_no_padding_gives_the_gradients_of_padding(tmp_path, family):
         torch.testing.assert_close(gradients(), expected, rtol=1e-3, atol=1e-5)
     unpadded = family not in ("mpnet", "modernbert")
     assert seen[-1] == (mask.sum() if unpadded else mask.numel()) and can_unpad(model.base_model) == unpadded
+    assert not any("forward" in vars(each) for each in model.modules())
+
+
+@pytest.mark.parametrize("family", ["bert", "distilbert", "roberta", "mpnet"])
+def test_the_last_layer_skips_tokens_that_are_not_read_and_keeps_the_gradients(tmp_path, family):
+    model = transformers.AutoModel.from_pretrained(tiny_checkpoint(tmp_path, family))
+    mask = (torch.arange(20) < torch.tensor([[9], [20], [3]])).long()
+    batch = {"input_ids": torch.arange(5, 65).view(3, 20).where(mask.bool(), 1), "attention_mask": mask}
+    chosen = mask.bool() & (batch["input_ids"] % 5 == 0)
+
+    def gradients():
+        with FlopCounterMode(display=False) as counter:
+            hidden = hidden_at(model, batch, chosen)
+        found = torch.autograd.grad(hidden.sin().sum(), list(model.parameters()), materialize_grads=True)
+        return found, counter.get_total_flops()
+
+    expected, _ = gradients()
+    with quickened(model):
+        found, work = gradients()
+        chosen = mask.bool()
+        assert (work < 0.85 * gradients()[1]) == (family != "mpnet")
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-5)
     assert not any("forward" in vars(each) for each in model.modules())
 
 

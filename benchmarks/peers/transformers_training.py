@@ -1,32 +1,60 @@
-"""Training as transformers' example scripts do it: the stock Trainer, with each batch padded to its longest row."""
+"""Training as the libraries' example scripts do it: the stock trainer, with each batch padded to its longest row.
+
+python transformers_training.py TASK BASE DATA.jsonl OUTPUT SETTINGS_JSON
+"""
 
 import json
+import sys
+from pathlib import Path
 
 import transformers as tf
 
 
-def train(task, base, data, output, *, max_length, batch_size, learning_rate, seed, pack=False):
+def train(task, base, data, output, *, batch_size, learning_rate, seed, max_length=None, device="cpu", **own):
     tf.set_seed(seed)
-    records = [json.loads(line) for line in data.read_text("utf-8").splitlines()]
+    records = [json.loads(line) for line in Path(data).read_text("utf-8").splitlines()]
+    settings = {
+        "output_dir": str(output),
+        "num_train_epochs": 1,
+        "per_device_train_batch_size": batch_size,
+        "learning_rate": learning_rate,
+        "warmup_steps": 0.1,
+        "seed": seed,
+        "use_cpu": device == "cpu",
+        "bf16": device == "cuda",
+        "save_strategy": "no",
+        "logging_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+    if task == "embedding":
+        embedding(str(base), records, max_length, device, settings)
+        return
     tokenizer = tf.AutoTokenizer.from_pretrained(base)
-    model, rows, collator = TASKS[task](base, tokenizer, records, max_length, **({"pack": True} if pack else {}))
-    arguments = tf.TrainingArguments(
-        str(output),
-        num_train_epochs=1,
-        per_device_train_batch_size=batch_size,
-        learning_rate=learning_rate,
-        warmup_steps=0.1,
-        seed=seed,
-        use_cpu=True,
-        save_strategy="no",
-        logging_strategy="no",
-        disable_tqdm=True,
-    )
-    trainer = tf.Trainer(model, arguments, collator, rows)
-    trainer.remove_callback(tf.PrinterCallback)
-    trainer.train()
+    model, rows, collator = TASKS[task](base, tokenizer, records, max_length, **own)
+    run(tf.Trainer(model, tf.TrainingArguments(**settings), collator, rows))
     model.save_pretrained(output)
     tokenizer.save_pretrained(output)
+
+
+def run(trainer):
+    trainer.remove_callback(tf.PrinterCallback)
+    trainer.train()
+
+
+def embedding(base, records, max_length, device, settings):
+    """The cosine loss for pairs with a score, and else the ranking loss."""
+    import sentence_transformers as st
+    from datasets import Dataset
+    from sentence_transformers.sentence_transformer import losses
+
+    model, scored = st.SentenceTransformer(base, device=device), "score" in records[0]
+    model.max_seq_length = max_length or model.max_seq_length
+    sampler = "batch_sampler" if scored else "no_duplicates"
+    arguments = st.SentenceTransformerTrainingArguments(**settings, batch_sampler=sampler)
+    loss = (losses.CosineSimilarityLoss if scored else losses.MultipleNegativesRankingLoss)(model)
+    run(st.SentenceTransformerTrainer(model, arguments, Dataset.from_list(records), loss=loss))
+    model.save(settings["output_dir"], create_model_card=False)
 
 
 def with_labels(auto_class, base, labels):
@@ -89,3 +117,6 @@ def generation(base, tokenizer, records, max_length):
 
 
 TASKS = {each.__name__: each for each in (classification, ner, qa, mlm, generation)}
+
+if __name__ == "__main__":
+    train(*sys.argv[1:5], **json.loads(sys.argv[5]))

@@ -12,17 +12,11 @@ from torch import Tensor
 
 from taskzoo.errors import DataError
 from taskzoo.fitting import processes
+from taskzoo.fitting.arguments import training_arguments
 from taskzoo.fitting.loop import fit_in_place
 from taskzoo.fitting.quick import can_unpad
 from taskzoo.fitting.store import Store, by_length, shuffled, stored
-from taskzoo.pretrained import (
-    TRAINED_LENGTH,
-    Pretrained,
-    loading,
-    open_pretrained,
-    takes_token_types,
-    training_arguments,
-)
+from taskzoo.pretrained import TRAINED_LENGTH, Pretrained, loading, open_pretrained, takes_token_types
 from taskzoo.rows import Rows
 from taskzoo.train_request import TrainRequest
 
@@ -96,17 +90,15 @@ def finetune(
     *,
     validation: Sequence[Example] = (),
     save: Callable[[Path], object] | None = None,
-    **arguments: Any,
 ) -> float:
     """Train `model`, leave its best weights in it, and return the mean loss, by default its own.
 
     `examples` are read once and kept on disk, so they may come from a generator. `validation` gives the validation
-    loss. `save` writes a checkpoint for scoring: by default the model, with the base's tokenizer. `arguments` go to
-    TrainingArguments.
+    loss. `save` writes a checkpoint for scoring: by default the model, with the base's tokenizer.
     """
-    settings = training_arguments(request) | {"remove_unused_columns": False} | arguments
+    settings = training_arguments(request) | {"remove_unused_columns": False}
     tokenizer = cache(partial(_tokenizer_of, request))
-    with stored(examples, request.run.folder if request.run else None) as store:
+    with stored(examples, request.run.folder) as store:
         if not len(store):
             raise DataError(
                 f"{', '.join(request.data.sources)} has nothing to learn from. Give more, or longer, texts."
@@ -119,9 +111,8 @@ def finetune(
             validation or None,
         )
         trainer.can_return_loss = True
-        if request.run:
-            request.run.note("training_rows", len(store))
-            request.run.note("training_tokens", store.tokens)
+        request.run.note("training_rows", len(store))
+        request.run.note("training_tokens", store.tokens)
         return fit_in_place(request, trainer, save or (lambda folder: save_into(folder, request, model, tokenizer())))
 
 

@@ -7,22 +7,21 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from taskzoo.errors import InputError, ModelError, OutputError, TaskzooError, needs_extra
+from taskzoo.errors import ModelError, OutputError, TaskzooError, needs_extra
 from taskzoo.model import length_limit
 from taskzoo.source import Source
 from taskzoo.text import TextEncoder
-from taskzoo.train_request import TrainRequest
 
 with needs_extra("export", "Opening a checkpoint"):
     import torch
     import transformers
 
+    from taskzoo.fitting.arguments import training_arguments as training_arguments
+
 log = logging.getLogger("taskzoo")
 
 # transformers' stand-in for "no limit" is 1e30.
 _NO_LIMIT = 10**9
-_NARROWEST_FOR_BF16 = 256
-"""On a CPU, a narrower model spends more on converting than it saves."""
 
 TRAINED_LENGTH = "trained_length"
 """In the config of a model trained from nothing. Later positions have learnt nothing, so this is its usual limit."""
@@ -49,7 +48,9 @@ def loading(source: Source, *, saving: bool = False) -> Iterator[None]:
     except Exception as error:  # safetensors, tokenizers and transformers share no base class
         cause = str(error).strip().partition("\n")[0]
         if saving:
-            raise OutputError(f"Cannot write the checkpoint ({cause}). Free some space, then train again.") from error
+            raise OutputError(
+                f"Cannot write the checkpoint ({cause}). Free some space, then go on with --resume."
+            ) from error
         raise ModelError(
             f"Cannot load {source.name} ({type(error).__name__}: {cause}). Check that it is complete and opens "
             "in transformers; code that comes with a model runs only with --trust-remote-code."
@@ -149,48 +150,3 @@ def tokenizer_json(tokenizer: Any) -> str:
     if backend is None:
         raise ModelError(f"{type(tokenizer).__name__} has no form in the tokenizers library, which bundles need.")
     return str(backend.to_str())
-
-
-def training_arguments(request: TrainRequest) -> dict[str, Any]:
-    """Keywords for transformers' TrainingArguments, or for a subclass of it."""
-    options, precision = request.options, _precision(request)
-    if request.run:
-        request.run.note("precision", precision)
-    return {
-        "output_dir": str(request.output),
-        "num_train_epochs": options.epochs,
-        "max_steps": options.max_steps or -1,
-        "per_device_train_batch_size": options.batch_size,
-        "per_device_eval_batch_size": options.batch_size,
-        "gradient_accumulation_steps": options.accumulate,
-        "learning_rate": options.learning_rate,
-        "warmup_steps": options.warmup if options.warmup_steps is None else options.warmup_steps,
-        "weight_decay": options.weight_decay,
-        "optim": "adamw_torch_fused",
-        "seed": options.seed,
-        "use_cpu": request.device == "cpu",
-        "bf16": precision == "bf16",
-        "fp16": precision == "fp16",
-        "dataloader_pin_memory": request.device == "cuda",
-        "save_strategy": "no",
-        "logging_strategy": "no",
-        "logging_nan_inf_filter": False,
-        "report_to": "none",
-        "disable_tqdm": True,
-    }
-
-
-def _precision(request: TrainRequest) -> str:
-    asked: str = request.options.precision
-    if request.device == "cuda":
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
-        if asked == "bf16" and not native:
-            raise InputError("This GPU has no bf16. Use --precision fp16.")
-        return asked if asked != "auto" else "bf16" if native else "fp16"
-    if asked == "fp16":
-        raise InputError("Training in fp16 needs --device cuda. On a CPU, use --precision bf16 or fp32.")
-    if asked != "auto":
-        return asked
-    config = request.base.json("config.json") or {}
-    width = next((config[key] for key in ("hidden_size", "dim", "n_embd") if key in config), 0)
-    return "bf16" if width >= _NARROWEST_FOR_BF16 and torch.cpu._is_avx512_bf16_supported() else "fp32"

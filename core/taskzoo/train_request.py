@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
@@ -14,20 +14,23 @@ from taskzoo.source import Source
 if TYPE_CHECKING:
     from taskzoo.fitting.run import Run
 
+MOST = 10**6
+"""Epochs, examples in a batch, and batches in a step."""
+
 
 @dataclass(frozen=True)
 class TrainOptions:
     """The options of every task's training. Subclass it to add options or to change defaults."""
 
-    epochs: float = option(1.0, "Passes over the data.", minimum=1e-6)
+    epochs: float = option(1.0, "Passes over the data.", minimum=1e-6, maximum=MOST)
     max_steps: int | None = option(None, "Stop after this many steps, whatever the epochs.", minimum=1)
-    batch_size: int = option(32, "Examples in one batch.", minimum=1)
+    batch_size: int = option(32, "Examples in one batch.", minimum=1, maximum=MOST)
     learning_rate: float = option(2e-5, "The peak learning rate.", minimum=0)
     warmup: float = option(0.1, "The share of the steps over which the rate rises.", minimum=0, maximum=0.99)
     seed: int = option(0, "Seeds the split, the order, dropout and new weights.", minimum=0, maximum=2**32 - 1)
     warmup_steps: int | None = option(None, "The steps over which the rate rises, in place of --warmup.", minimum=0)
     weight_decay: float = option(0.0, "AdamW's weight decay.", minimum=0)
-    accumulate: int = option(1, "Batches whose gradients make one step.", minimum=1)
+    accumulate: int = option(1, "Batches whose gradients make one step.", minimum=1, maximum=MOST)
     precision: Literal["auto", "fp32", "bf16", "fp16"] = option(
         "auto", "Of the arithmetic; weights stay in fp32. auto mixes where the hardware gains."
     )
@@ -43,6 +46,15 @@ class TrainOptions:
 
 
 @dataclass(frozen=True)
+class HeadTrainOptions(TrainOptions):
+    """A head that starts at random needs more steps, and larger ones, than a model that is only adapted."""
+
+    epochs: float = option(3.0, "Passes over the data.", minimum=1e-6, maximum=MOST)
+    batch_size: int = option(16, "Examples in one batch.", minimum=1, maximum=MOST)
+    learning_rate: float = option(5e-5, "The peak learning rate.", minimum=0)
+
+
+@dataclass(frozen=True)
 class TrainRequest:
     base: Source
     data: Data
@@ -54,5 +66,5 @@ class TrainRequest:
     max_length: int | None = None
     eval_data: Data | None = None
     """The user's, or the part held out of `data`. It may have another shape than `data`."""
-    run: Run | None = None
-    """Scores checkpoints, keeps the best and holds what `--resume` needs. `taskzoo.fitting.loop.fit` drives it."""
+    run: Run = field(kw_only=True)
+    """Scores checkpoints, keeps the best and holds what `--resume` needs. `taskzoo.modeling.fit` drives it."""

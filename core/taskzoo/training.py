@@ -3,7 +3,7 @@
 import logging
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -15,11 +15,12 @@ from taskzoo.errors import DataError, InputError, ModelError, needs_extra
 from taskzoo.evaluating import DataName, evaluate
 from taskzoo.fitting import processes
 from taskzoo.fitting import recipe as recipes
+from taskzoo.fitting.card import write_text
 from taskzoo.fitting.holdout import FEWEST, Census
-from taskzoo.fitting.recipe import Stage as Stage
 from taskzoo.fitting.report import RECIPE, named, write_report
 from taskzoo.fitting.report import Checkpoint as Checkpoint
 from taskzoo.fitting.run import Run
+from taskzoo.fitting.stage import REFERENCE, Stage, to_toml
 from taskzoo.fitting.unfinished import (
     RESULT,
     SCRATCH,
@@ -76,86 +77,83 @@ def train(
     stages = recipes.plan(task, {} if recipe is None else recipes.read(task, recipe), given, settings or {})
     destination = Path(output).expanduser()
     how: dict[str, Any] = {"resume": resume, "overwrite": overwrite, "device": device, "threads": threads}
-    return run_stage(stages[0], destination, **how) if len(stages) == 1 else _run_chain(stages, destination, **how)
+    with _first_process_speaks(), _memory_explained():
+        return _run(stages[0], destination, {}, **how) if len(stages) == 1 else _run_chain(stages, destination, **how)
 
 
-def run_stage(
+def _run(
     stage: Stage,
-    output: str | os.PathLike[str],
+    destination: Path,
+    earlier: Mapping[str, Path],
     *,
-    work: Callable[[TrainRequest], float] | None = None,
-    earlier: Mapping[str, Path] | None = None,
-    resume: bool = False,
-    overwrite: bool = False,
-    device: str = "cpu",
-    threads: int | None = None,
+    resume: bool,
+    overwrite: bool,
+    device: str,
+    threads: int | None,
 ) -> Checkpoint:
-    """Split, score, train, score and report. `work` takes the place of the task's hook.
-
-    `earlier` holds the folders of the stages that this one may refer to.
-    """
-    plugin, destination = Host().plugin(stage.task), Path(output).expanduser()
+    """Split, score, train, score and report. `earlier` holds the folders of the stages that this one may refer to."""
+    plugin = Host().plugin(stage.task)
     _check(stage, destination, overwrite, device)
-    with _first_process_speaks():
-        stage, data, eval_data, eval_examples = _divide(plugin, stage)
-        linked = stage.following(earlier or {})
-        source = None if stage.from_nothing else find_source(linked.base or plugin.task.default_base)
-        where = {"device": device, "threads": _set_up(device, threads), "max_length": stage.max_length}
-        quick = stage.options.quick_scoring
-        full = {} if stage.eval_data else quick
+    stage, data, eval_data, eval_examples = _divide(plugin, stage)
+    linked = stage.following(earlier)
+    source = None if linked.base is None else find_source(linked.base)
+    where = {"device": device, "threads": _set_up(device, threads), "max_length": stage.max_length}
+    quick = stage.options.quick_scoring
+    full = {} if stage.eval_data else quick
 
-        def score(model: ModelName, options: Mapping[str, Any] = quick, *, is_base: bool = False) -> Scores | None:
-            """Once training has begun, a failure to score must not cost its result."""
-            assert eval_data is not None
-            try:
-                with counting():  # the hook tells of texts that are cut
-                    return evaluate(model, eval_data, task=stage.task, **{**where, **options})
-            except (DataError, ModelError) as error:  # it lacks the data's labels, say
-                if is_base and stage.eval_data and isinstance(error, DataError):
-                    raise
-                log.warning("The %s cannot be scored: %s", "base" if is_base else "model", error)
-                return None
+    def score(model: ModelName, options: Mapping[str, Any] = quick, *, is_base: bool = False) -> Scores | None:
+        """Once training has begun, a failure to score must not cost its result."""
+        assert eval_data is not None
+        try:
+            with counting():  # the hook tells of texts that are cut
+                return evaluate(model, eval_data, task=stage.task, **{**where, **options})
+        except (DataError, ModelError) as error:  # it lacks the data's labels, say
+            if is_base and stage.eval_data and isinstance(error, DataError):
+                raise
+            log.warning("The %s cannot be scored: %s", "base" if is_base else "model", error)
+            return None
 
-        with unfinished(destination, _identity(stage), resume=resume, overwrite=overwrite) as folder:
-            run = Run(folder / SCRATCH, folder / "state", score if eval_data else None, eval_examples)
-            base = source or processes.on_first(lambda: _untrained(linked, data, run.folder / "untrained"))
-            before = None
-            if eval_data and plugin.task.recognise(base) > Fit.NO:
-                log.info("Scoring %s", base.name)
-                name = base.folder if stage.from_nothing else linked.base or plugin.task.default_base
-                before = processes.on_first(lambda: score(name, full, is_base=True))
-            # Every process runs the hook, and only what the first one writes is kept.
-            result = Path(tempfile.mkdtemp(dir=run.folder)) if processes.rank() else folder / RESULT
-            request = TrainRequest(base, data, result, linked.options, device, stage.max_length, eval_data, run)
-            loss = float(work(request) if work else plugin.call("train", request))
-            processes.any_of(False)
+    with unfinished(destination, _identity(stage), resume=resume, overwrite=overwrite) as folder:
+        run = Run(folder / SCRATCH, folder / "state", score if eval_data else None, eval_examples)
+        base = source or processes.on_first(lambda: _untrained(linked, data, run.folder / "untrained"))
+        before = None
+        if eval_data and plugin.task.recognise(base) > Fit.NO:
+            log.info("Scoring %s", base.name)
+            before = processes.on_first(lambda: score(linked.base or base.folder, full, is_base=True))
+        # Every process runs the hook, and only what the first one writes is kept.
+        result = Path(tempfile.mkdtemp(dir=run.folder)) if processes.rank() else folder / RESULT
+        request = TrainRequest(base, data, result, linked.options, device, stage.max_length, eval_data, run=run)
+        loss = float(plugin.call("train", request))
+        processes.any_of(False)
 
-            def conclude() -> Checkpoint:
-                if quick == full and run.kept and run.kept.scores and run.kept.digest == folder_digest(result):
-                    after: Scores | None = run.kept.scores
-                else:
-                    after = score(result, full) if eval_data else None
-                if (run.folder / "runs").is_dir():
-                    (run.folder / "runs").rename(result / "runs")
-                checkpoint = Checkpoint(result, loss, before, after)
-                scored_on = named(stage.eval_data) if stage.eval_data else "a part held out of the training data"
-                write_report(checkpoint, stage, run, base, plugin.task.summary, scored_on)
-                return replace(checkpoint, path=destination)
+        def conclude() -> Checkpoint:
+            if quick == full and run.kept and run.kept.scores and run.kept.digest == folder_digest(result):
+                after: Scores | None = run.kept.scores
+            else:
+                after = score(result, full) if eval_data else None
+            if (run.folder / "runs").is_dir():
+                (run.folder / "runs").rename(result / "runs")
+            checkpoint = Checkpoint(result, loss, before, after)
+            scored_on = named(stage.eval_data) if stage.eval_data else "a part held out of the training data"
+            write_report(checkpoint, stage, run, base, plugin.task.summary, scored_on)
+            return replace(checkpoint, path=destination)
 
-            return processes.on_first(conclude)
+        return processes.on_first(conclude)
 
 
 def _run_chain(
     stages: Sequence[Stage], destination: Path, *, resume: bool, overwrite: bool, device: str, threads: int | None
 ) -> Checkpoint:
     host = Host()
-    for stage in stages:  # a fault in the last stage's data should not show only after the first has run
+    for stage in stages:  # a fault in the last stage's data or base should not show only after the first has run
         _check(stage, destination, overwrite, device)
         _survey(host.plugin(stage.task), stage)
+        if stage.base and not stage.base.startswith(REFERENCE):
+            find_source(stage.base)
     _set_up(device, threads)
     identity = {f"{stage.name}.{key}": value for stage in stages for key, value in _identity(stage).items()}
     done: dict[str, Checkpoint] = {}
-    with _first_process_speaks(), unfinished(destination, identity, resume=resume, overwrite=overwrite) as folder:
+    with unfinished(destination, identity, resume=resume, overwrite=overwrite) as folder:
         for number, stage in enumerate(stages, 1):
             place, earlier = folder / STAGES / stage.name, {name: each.path for name, each in done.items()}
             finished = processes.on_first(place.exists)
@@ -163,12 +161,12 @@ def _run_chain(
             done[stage.name] = (
                 Checkpoint.read(place)
                 if finished
-                else run_stage(stage, place, earlier=earlier, resume=True, device=device, threads=threads)
+                else _run(stage, place, earlier, resume=True, overwrite=False, device=device, threads=threads)
             )
         last = done[stages[-1].name]
 
         def gather() -> None:
-            (last.path / RECIPE).write_text(recipes.to_toml(stages), "utf-8")
+            write_text(last.path / RECIPE, to_toml(stages))
             (folder / RESULT).rmdir()
             last.path.rename(folder / RESULT)
             (folder / STAGES).rename(folder / RESULT / STAGES)
@@ -256,6 +254,19 @@ def _untrained(stage: Stage, data: Data, folder: Path) -> Source:
         stage.options.write_untrained(data, made, stage.max_length)
         made.rename(folder)
     return Source("the untrained model", folder)
+
+
+@contextmanager
+def _memory_explained() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:  # PyTorch has no class for it on a CPU
+        if isinstance(error, RuntimeError) and not any(x in str(error) for x in ("allocate memory", "out of memory")):
+            raise
+        raise ModelError(
+            "Training ran out of memory. Lower --batch-size (and raise --accumulate to keep the step's size) or "
+            "--max-length, or use a smaller model."
+        ) from error
 
 
 @contextmanager

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from taskzoo import option
-from taskzoo.head_options import HeadTrainOptions
+from taskzoo import HeadTrainOptions, option
 
 
 @dataclass(frozen=True)

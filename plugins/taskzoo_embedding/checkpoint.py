@@ -18,7 +18,7 @@ _E5 = re.compile(r"(^|/)(multilingual-)?e5-(small|base|large)(-v2|-unsupervised)
 
 def open_checkpoint(source: Source, max_length: int | None) -> Any:
     """A plain encoder gets mean pooling."""
-    for module in source.json("modules.json") or []:
+    for module in source.modules:
         if not (module["type"].startswith("sentence_transformers.") or source.trust_remote_code):
             raise ModelError(
                 f"{source.name} has the module {module['type']}, whose code runs only with --trust-remote-code."
@@ -37,7 +37,7 @@ def open_checkpoint(source: Source, max_length: int | None) -> Any:
         model.default_prompt_name = supplied.get("default_prompt")
     if hasattr(model[0], "auto_model"):
         # sentence-transformers fills in missing weights at random, and this refuses them.
-        inner = (source.json("modules.json") or [{}])[0].get("path", "")
+        inner = source.modules[0]["path"] if source.modules else ""
         limit = open_pretrained(
             replace(source, folder=source.folder / inner), "AutoModel", None, new_head=True
         ).max_length

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from taskzoo import TEXT, Data, DataError, ModelError, Shape
-from taskzoo.data.values import show
+from taskzoo.data import show
 from taskzoo.metrics import pearson
 from taskzoo_embedding.data import ENTAILED, PAIR, SCORED_PAIRS, closeness
 from taskzoo_embedding.objectives import Row, filled, positives_of

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from taskzoo import DataError, InputError
 from taskzoo_embedding.data import ENTAILED, OPPOSED, Example, Kind
-from taskzoo_embedding.options import EmbeddingTrainOptions
+from taskzoo_embedding.train_options import EmbeddingTrainOptions
 
 TAKES = {
     "ranking": (Kind.POSITIVE, Kind.NLI),

@@ -1,7 +1,9 @@
 """Training an embedding model with the sentence-transformers trainer."""
 
 import logging
+import math
 import random
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
@@ -14,10 +16,11 @@ from sentence_transformers import SentenceTransformerTrainer, SentenceTransforme
 from sentence_transformers.base.sampler import NoDuplicatesBatchSampler
 
 from taskzoo import Data, DataError, TextEncoder, TrainRequest, counting, load
-from taskzoo.fitting.loop import fit
+from taskzoo.data import show
 from taskzoo.host import Host
 from taskzoo.model import Found
-from taskzoo.pretrained import loading, tokenizer_json, training_arguments
+from taskzoo.modeling import fit, tokenizer_json, training_arguments
+from taskzoo.pretrained import loading
 from taskzoo.usage import truncation_notice
 from taskzoo_embedding import mining, tsdae
 from taskzoo_embedding.batches import LikeLengths, Shuffled, stored
@@ -39,7 +42,7 @@ class _Trainer(SentenceTransformerTrainer):  # type: ignore[misc]
         """The library's card would quote the training data."""
 
 
-def train_embeddings(request: TrainRequest) -> float:
+def train_model(request: TrainRequest) -> float:
     options = request.options
     stream = read_examples(request.data, "training")
     examples = list(islice(stream, 1))
@@ -50,7 +53,7 @@ def train_embeddings(request: TrainRequest) -> float:
         raise DataError(f"{', '.join(request.data.sources)} leaves no rows to train on. Give more, or --holdout 0.")
     kinds = {each.kind for each in examples}
     name = choose_loss(kinds, options)
-    _note(request, "loss", name)
+    request.run.note("loss", name)
     transformers.set_seed(options.seed)
     model = open_checkpoint(request.base, request.max_length)
     if name == "tsdae":
@@ -109,10 +112,23 @@ def _supervised_rows(
             teacher = load(options.teacher, task="classification", device=request.device, threads=threads)
             silver = mining.silver_rows(rows, given, options.silver_pairs, teacher, miner, rng)
             log.info("Adding %s silver pairs to %s gold ones", f"{len(silver):,}", f"{len(rows):,}")
-            _note(request, "gold pairs", len(rows))
-            _note(request, "silver pairs", len(silver))
+            request.run.note("gold pairs", len(rows))
+            request.run.note("silver pairs", len(silver))
             rows += silver
+    if loss == "ranking":
+        _tell_of_repeats(rows, options.batch_size)
     return rows
+
+
+def _tell_of_repeats(rows: Sequence[Row], batch_size: int) -> None:
+    """No text is twice in a batch, and an epoch has no more batches than if all were full."""
+    ((text, count),) = Counter(text for row in rows for text in set(row.texts)).most_common(1)
+    if count > (batches := math.ceil(len(rows) / batch_size)):
+        log.warning(
+            "%s is in %d rows, but an epoch has %d batches and each takes it once, so every epoch leaves some rows "
+            "out. To train on all, lower --batch-size to %d.",
+            *(show(text), count, batches, max(len(rows) // count, 2)),
+        )
 
 
 def _validation_rows(request: TrainRequest, loss: str) -> list[Row]:
@@ -146,7 +162,7 @@ def _fit(request: TrainRequest, model: Any, loss: Any, name: str, rows: Iterable
     if not (validation := _validation_rows(request, name)) and request.options.holdout:
         rows = _setting_aside(rows, validation)
     encoder = TextEncoder(tokenizer_json(model.tokenizer), model.max_seq_length)
-    with TemporaryDirectory(dir=request.run.folder if request.run else None, ignore_cleanup_errors=True) as scratch:
+    with TemporaryDirectory(dir=request.run.folder, ignore_cleanup_errors=True) as scratch:
         with counting() as usage:
             training = stored(rows, Path(scratch, "training.arrow"), encoder)
             validating = stored(validation, Path(scratch, "validation.arrow"), encoder)
@@ -155,7 +171,7 @@ def _fit(request: TrainRequest, model: Any, loss: Any, name: str, rows: Iterable
         if usage.truncated:
             log.warning(truncation_notice(usage.truncated, model.max_seq_length))
         log.info("Training with the %s loss on %s rows", name, f"{len(training):,}")
-        _note(request, "rows", len(training))
+        request.run.note("rows", len(training))
         sampler = {"ranking": NoDuplicatesBatchSampler, "tsdae": LikeLengths}.get(name, Shuffled)
         arguments = SentenceTransformerTrainingArguments(**training_arguments(request), batch_sampler=sampler)
         trainer = _Trainer(model, arguments, training, validating, loss, data_collator=collator)
@@ -176,8 +192,3 @@ def _share_gradients(parameters: Iterable[Any]) -> None:
 
     for parameter in parameters:
         parameter.register_hook(averaged)
-
-
-def _note(request: TrainRequest, name: str, value: object) -> None:
-    if request.run:
-        request.run.note(name, value)

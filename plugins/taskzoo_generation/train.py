@@ -26,7 +26,7 @@ log = logging.getLogger("taskzoo")
 USUAL_LENGTH, SCRATCH_LENGTH = 1024, 256
 
 
-def train_to_continue(request: TrainRequest) -> float:
+def train_model(request: TrainRequest) -> float:
     base = open_base(request, AUTO_CLASS, usual_length=USUAL_LENGTH, new_head=False)
     model, rank = base.model, request.options.lora_rank
     check_cacheable(request.base.name, model)

@@ -10,8 +10,9 @@ from torch import Tensor
 from taskzoo import Data, TextEncoder, TrainRequest
 from taskzoo.finetune import Example, examples_of, finetune, open_base, save
 from taskzoo.fitting import scratch
+from taskzoo.fitting.quick import hidden_at
 from taskzoo.fitting.scratch_options import ScratchOptions
-from taskzoo.fitting.store import blocks, chunks
+from taskzoo.fitting.store import blocks, chunks, text_chunks
 from taskzoo.heads import Head
 from taskzoo.pretrained import Pretrained
 from taskzoo_mlm.data import read_texts
@@ -41,11 +42,11 @@ class MaskedLoss:
 
     def __call__(self, model: Any, batch: dict[str, Tensor]) -> Tensor:
         inputs, chosen = self.corrupt(batch["input_ids"], batch["attention_mask"])
-        hidden = model.base_model(**batch | {"input_ids": inputs})[0]
-        return torch.nn.functional.cross_entropy(self._head(hidden[chosen]), batch["input_ids"][chosen])
+        hidden = hidden_at(model.base_model, batch | {"input_ids": inputs}, chosen)
+        return torch.nn.functional.cross_entropy(self._head(hidden), batch["input_ids"][chosen])
 
 
-def train_masked(request: TrainRequest) -> float:
+def train_model(request: TrainRequest) -> float:
     base, options = open_base(request, AUTO_CLASS, usual_length=USUAL_LENGTH), request.options
     check_mask(request.base, base)
     masked = MaskedLoss(base.model, base.tokenizer, options.masked_share)
@@ -84,7 +85,8 @@ def _examples(base: Pretrained, data: Data, pack: bool) -> Iterator[Example]:
     """Every token once, in blocks that fit the limit."""
     encoder, special = base.encoder(), set(base.tokenizer.all_special_ids)
     size, texts = base.max_length - encoder.single.special_count, read_texts(data)
-    runs = _joined(encoder, texts, size) if pack else (x.ids for chunk in chunks(texts) for x in encoder.encode(chunk))
+    apart = (each.ids for chunk in text_chunks(texts) for each in encoder.encode(chunk))
+    runs = _joined(encoder, texts, size) if pack else apart
     found = (block for run in runs for block in blocks([run], size) if not special.issuperset(block))
     for chunk in chunks(found):
         yield from examples_of(base, encoder.single.rows(chunk))
@@ -97,7 +99,7 @@ def _joined(encoder: TextEncoder, texts: Iterable[str], size: int) -> Iterator[l
     ends with its text, so that the next one begins without a space, as an input does.
     """
     held: list[int] = []
-    for chunk in chunks(text.strip() for text in texts):
+    for chunk in text_chunks(text.strip() for text in texts):
         for text, spaced in zip(chunk, encoder.encode([f" {text}" for text in chunk]), strict=True):
             if len(held) + len(spaced) > size and len(held) >= _NEARLY_FULL * size:
                 yield held

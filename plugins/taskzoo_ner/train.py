@@ -3,8 +3,7 @@
 import logging
 import re
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,55 +22,49 @@ from taskzoo_ner.tags import OUTSIDE
 
 log = logging.getLogger("taskzoo")
 
+_UNTAGGED = -1
 _UNTYPED_SPACE = re.compile(r"(?<=\w) (?=[.,;:!?%…)\]}]+(?: |$)|['’]s\b)|(?<=[(\[{¿¡]) (?=\w)")
 
 
-@dataclass(frozen=True)
-class _Tagged:
-    rows: Rows
-    tags: dict[int, str]
-    """By index into the rows' tokens."""
-    unreachable: int
-
-
-def train_tagger(request: TrainRequest) -> float:
+def train_model(request: TrainRequest) -> float:
     corpus = read_corpus(request.data)
     base = open_base(request, AUTO_CLASS, usual_length=USUAL_LENGTH)
     encoder = base.encoder()
-    parts = [_tagged(encoder, chunk, corpus.plain) for chunk in chunks(corpus.examples)]
-    tags = {tag for part in parts for tag in part.tags.values()}
+    tags: dict[str, int] = {}
+    parts = [_tagged(encoder, chunk, corpus.plain, tags) for chunk in chunks(corpus.examples)]
     if len(tags) < 2:
         raise DataError(f"Every word in {', '.join(request.data.sources)} has the same tag. Give tags that differ.")
-    if unreachable := sum(part.unreachable for part in parts):
+    if unreachable := sum(missed for _, missed in parts):
         log.warning("%d labelled spans do not lie on word boundaries. They are learnt as whole words.", unreachable)
     ids = set_labels(base.model, tags, keep=request.base.architecture.endswith("ForTokenClassification"))
     base.model.config.plain_tags = corpus.plain
     validation = []
     if request.eval_data:
         sample = validation_sample(read_corpus(request.eval_data).examples)
-        validation = _examples(base, _tagged(encoder, sample, corpus.plain), ids)
-    examples = (example for part in parts for example in _examples(base, part, ids))
+        rows, _ = _tagged(encoder, sample, corpus.plain, tags)
+        validation = _examples(base, rows, tags, ids)
+    examples = (example for rows, _ in parts for example in _examples(base, rows, tags, ids))
     loss = finetune(request, base.model, examples, validation=validation)
     save(request, base.model, base.tokenizer)
     return loss
 
 
-def _tagged(encoder: TextEncoder, examples: Sequence[Example], plain: bool) -> _Tagged:
+def _tagged(encoder: TextEncoder, examples: Sequence[Example], plain: bool, tags: dict[str, int]) -> tuple[Rows, int]:
+    """Rows whose labels are numbered by `tags`, which gains those it lacks; and the spans that no words equal."""
     # A byte-level tokenizer tells "." from " .", and a tagger is given both raw texts and lists of words.
     examples = [_as_typed(each) if number % 2 else each for number, each in enumerate(examples)]
     texts = [text_of(each.input) for each in examples]
     encodings = encoder.encode(texts)
     windows = Windows.of(encoder, [each.ids for each in encodings])
-    tags: dict[int, str] = {}
-    unreachable = 0
+    labels, unreachable = np.full(windows.rows.lengths.sum(), _UNTAGGED), 0
     for text, example, encoding, first in zip(texts, examples, encodings, windows.bounds, strict=False):
         # Words as raw text has them, not as the data does: every part of "@ola" or "U.S." must learn its tag.
         words = Words.of(word_spans(text), encoding.offsets, encoding.word_ids)
         word_tags, missed = _tag_words(words, example.spans, plain)
-        places = windows.owners[first + words.first_tokens].tolist()
-        tags |= {place: tag for place, tag in zip(places, word_tags, strict=True) if tag}
+        numbers = [tags.setdefault(tag, len(tags)) if tag else _UNTAGGED for tag in word_tags]
+        labels[windows.owners[first + words.first_tokens]] = numbers
         unreachable += missed
-    return _Tagged(windows.rows, tags, unreachable)
+    return windows.rows.with_tokens(labels=labels), unreachable
 
 
 def _as_typed(example: Example) -> Example:
@@ -84,11 +77,10 @@ def _as_typed(example: Example) -> Example:
     return Example(_UNTYPED_SPACE.sub("", text), spans)
 
 
-def _examples(base: Pretrained, part: _Tagged, ids: Mapping[str, int]) -> list[Mapping[str, Any]]:
+def _examples(base: Pretrained, rows: Rows, tags: Iterable[str], ids: Mapping[str, int]) -> list[Mapping[str, Any]]:
     """A tag that only the evaluation data has adds nothing to the validation loss."""
-    labels = np.full(part.rows.lengths.sum(), IGNORED)
-    labels[list(part.tags)] = [ids.get(tag, IGNORED) for tag in part.tags.values()]
-    return [x for x in examples_of(base, part.rows.with_tokens(labels=labels)) if (x["labels"] != IGNORED).any()]
+    labels = np.array([*(ids.get(tag, IGNORED) for tag in tags), IGNORED])[rows.tokens["labels"]]
+    return [x for x in examples_of(base, rows.with_tokens(labels=labels)) if (x["labels"] != IGNORED).any()]
 
 
 def _tag_words(words: Words, spans: list[Labelled], plain: bool) -> tuple[list[str], int]:

@@ -20,7 +20,7 @@ from taskzoo_qa.settings import USUAL_LENGTH
 log = logging.getLogger("taskzoo")
 
 
-def train_reader(request: TrainRequest) -> float:
+def train_model(request: TrainRequest) -> float:
     examples = read_examples(request.data)
     base = open_base(request, AUTO_CLASS, usual_length=USUAL_LENGTH, num_labels=2)
     validation: list[Mapping[str, Any]] = []

@@ -68,13 +68,7 @@ def _parse_settings(ctx: click.Context, param: click.Parameter, values: tuple[st
 @click.option("--resume", is_flag=True, help="Go on from the last save, if the run was stopped.")
 @click.option("--overwrite", is_flag=True, help="Replace a finished run, or start a stopped one again.")
 @common.columns_flag
-@click.option(
-    "--eval-columns",
-    multiple=True,
-    callback=common._parse_columns,
-    metavar="NAME=HEADER",
-    help="The same for --eval-data. By default --columns, if they fit.",
-)
+@common.columns_option("--eval-columns", "The same for --eval-data. By default --columns, if they fit.")
 @common.device_flag
 @common.threads_flag
 @common.max_length_flag
@@ -92,12 +86,13 @@ def train(
 
     if not data and not rest["recipe"]:
         raise click.UsageError("Missing option '--data'.")
-    general = ("base", "recipe", "settings", "resume", "overwrite", "device", "threads", "max_length")
+    general = ("base", "recipe", "settings", "resume", "overwrite", "threads", "max_length")
     checkpoint = training.train(
         task,
         data or None,
         output,
         eval_data=eval_data or None,
+        device=rest["device"] or "cpu",
         **{name: rest[name] for name in general},
         **{name: rest[name] for name in ("columns", "eval_columns") if rest[name]},
         **given(rest.items(), "option"),
@@ -123,8 +118,10 @@ def _summary(checkpoint: "Checkpoint") -> dict[str, Any]:
 def _show(checkpoint: "Checkpoint") -> None:
     from taskzoo.fitting.report import comparison
 
-    if checkpoint.after:
+    if checkpoint.before and checkpoint.after:
         common.show_table(("Metric", "Before", "After"), comparison(checkpoint))
+    elif checkpoint.after:
+        common.show_table(("Metric", "After"), [(name, after) for name, _, after in comparison(checkpoint)])
     rows = [
         (name, *next((row for row in comparison(each) if each.after and row[0] == each.after.main), ("", "", "")))
         for name, each in checkpoint.stages.items()

@@ -11,7 +11,12 @@ def write_card(folder: Path, title: str, metadata: Mapping[str, Any], sections: 
     # JSON values are YAML too.
     head = "".join(f"{key}: {json.dumps(value)}\n" for key, value in metadata.items() if value is not None)
     body = "".join(f"\n## {heading}\n\n{text.strip()}\n" for heading, text in sections.items())
-    (folder / "README.md").write_text(f"---\n{head}---\n\n# {title}\n{body}", "utf-8")
+    write_text(folder / "README.md", f"---\n{head}---\n\n# {title}\n{body}")
+
+
+def write_text(path: Path, text: str) -> None:
+    """For the record of a run, which a file name that is not UTF-8 must not cost its result."""
+    path.write_text(text, "utf-8", "replace")
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

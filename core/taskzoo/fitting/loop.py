@@ -18,12 +18,12 @@ import torch
 import transformers
 from torch import Tensor
 
-from taskzoo.errors import ModelError, OutputError, needs_extra
+from taskzoo.errors import ModelError, needs_extra
 from taskzoo.fitting import processes
-from taskzoo.fitting.progress import Progress
 from taskzoo.fitting.quick import quickened
-from taskzoo.fitting.run import Check, History, Run
+from taskzoo.fitting.run import Check, History
 from taskzoo.fitting.unfinished import folder_digest
+from taskzoo.progress import Progress
 from taskzoo.train_request import TrainRequest
 
 log = logging.getLogger("taskzoo")
@@ -35,6 +35,7 @@ SAVE_EVERY_S = 300
 MOST_CHECKS = 10
 _TRAINED_FOR_EACH_SCORED = 3
 """Examples. Scoring one costs about a third of training on one, so scoring takes about a tenth of the time."""
+_LOSSES_SHOWN = 20
 _WEIGHTS, _HISTORY = "weights.pt", "history.json"
 _DIVERGED = "Training diverged: the loss or some weights are NaN or infinite. Lower --learning-rate."
 
@@ -53,35 +54,32 @@ def fit(request: TrainRequest, trainer: Any, save: Save) -> float:
 def fit_in_place(request: TrainRequest, trainer: Any, save: Save) -> float:
     """The same, but the best weights are only left in the model."""
     with ExitStack() as stack:
-        run = request.run
-        if run is None:
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            run = Run(folder, folder)
-        watch = _Watch(request, run, trainer, save, stack)
+        watch = _Watch(request, trainer, save, stack)
         stack.enter_context(redirect_stdout(sys.stderr))
         stack.enter_context(quickened(trainer.model))
         stack.enter_context(_deferred_stop(watch.ask_to_stop))
         trainer.train(resume_from_checkpoint=watch.resumed and str(watch.resumed))
         watch.finish()
-    return float(np.mean(run.history.losses))
+    return float(np.mean(request.run.history.losses))
 
 
 class _Watch(transformers.TrainerCallback):  # type: ignore[misc]
-    def __init__(self, request: TrainRequest, run: Run, trainer: Any, save: Save, stack: ExitStack) -> None:
-        self._request, self._options, self._run = request, request.options, run
+    def __init__(self, request: TrainRequest, trainer: Any, save: Save, stack: ExitStack) -> None:
+        self._options, self._run = request.options, request.run
         self._trainer, self._save, self._stack = trainer, save, stack
         self._asked_to_stop = self._interrupted = False
         self._board: Any = None
         # The history is written last, so a save that a kill cut short has none.
-        saves = [path.parent for path in run.state.glob(f"checkpoint-*/{_HISTORY}")]
+        saves = [path.parent for path in self._run.state.glob(f"checkpoint-*/{_HISTORY}")]
         self.resumed = max(saves, key=lambda path: int(path.name.partition("-")[2]), default=None)
-        trainer.args.output_dir = str(run.state)
+        trainer.args.output_dir = str(self._run.state)
         for callback in (transformers.PrinterCallback, transformers.ProgressCallback):
             trainer.remove_callback(callback)
         trainer.add_callback(self)
         # The trainer's own saves leave out a loss's weights, and hold frozen ones. These hold what the optimiser has.
         trainer.save_model = lambda folder, **_: Path(folder).mkdir(parents=True, exist_ok=True)
         trainer._load_from_checkpoint = lambda *_: None
+        trainer._save_checkpoint = _writing()(trainer._save_checkpoint)
 
     def ask_to_stop(self) -> None:
         self._asked_to_stop = True
@@ -91,6 +89,12 @@ class _Watch(transformers.TrainerCallback):  # type: ignore[misc]
             self._load(self.resumed / _WEIGHTS)
             self._run.history = History.read(self.resumed / _HISTORY)
             log.info("Resuming after step %d", state.global_step)
+        elif (self._options.warmup_steps or 0) >= state.max_steps:
+            log.warning(
+                "The run has %d steps, so its rate never ends its warm-up of %d. Give --warmup 0.1, or more --epochs.",
+                state.max_steps,
+                self._options.warmup_steps,
+            )
         self._step_examples = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
         affordable = state.max_steps * self._step_examples // (_TRAINED_FOR_EACH_SCORED * self._run.eval_examples or 1)
         checks = MOST_CHECKS if self._options.patience else min(max(affordable, 1), MOST_CHECKS)
@@ -101,7 +105,8 @@ class _Watch(transformers.TrainerCallback):  # type: ignore[misc]
             writer = SummaryWriter(str(self._run.folder / "runs"), purge_step=state.global_step + 1)
             self._board = self._stack.enter_context(writer)
             log.info("Watch with: tensorboard --logdir %s", self._run.folder / "runs")
-        self._progress = self._stack.enter_context(Progress(state.max_steps, state.global_step))
+        self._progress = self._stack.enter_context(Progress("Step"))
+        self._show(state)
         self._saved_at = self._step_began = time.monotonic()
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -109,6 +114,8 @@ class _Watch(transformers.TrainerCallback):  # type: ignore[misc]
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         control.should_log = True
+        # The trainer clears only the model's gradients, so those of a loss's own weights would add up.
+        self._trainer.optimizer.zero_grad()
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
         state.log_history.clear()
@@ -119,7 +126,7 @@ class _Watch(transformers.TrainerCallback):  # type: ignore[misc]
             raise ModelError(_DIVERGED)
         history.losses.append(loss)
         history.seconds += time.monotonic() - self._step_began
-        self._progress.update(step, loss)
+        self._show(state)
         self._plot(step, {"train/loss": loss, "train/learning_rate": logs.get("learning_rate")})
         last = step >= state.max_steps
         checked = (last or step % self._eval_every == 0) and self._check(step)
@@ -141,7 +148,6 @@ class _Watch(transformers.TrainerCallback):  # type: ignore[misc]
         self._saved_at = self._step_began = time.monotonic()
 
     def finish(self) -> None:
-        self._progress.clear()
         run, steps = self._run, len(self._run.history.losses)
         if self._interrupted:
             log.warning("Saved after step %d. To go on, give the same command with --resume.", steps)
@@ -155,11 +161,15 @@ class _Watch(transformers.TrainerCallback):  # type: ignore[misc]
             raise ModelError(_DIVERGED)
         run.note("examples_per_second", round(steps * self._step_examples / run.history.seconds, 1))
 
+    def _show(self, state: Any) -> None:
+        if not processes.rank():
+            losses = self._run.history.losses[-_LOSSES_SHOWN:]
+            self._progress.update(state.global_step, state.max_steps, f"loss {np.mean(losses):.4f}" if losses else "")
+
     def _check(self, step: int) -> bool:
         """Score the model, if there is anything to score it on."""
         if self._trainer.eval_dataset is None and self._run.score is None:
             return False
-        self._progress.clear()
         self._seed(0)  # the same masks or noise each time
         loss = None if self._trainer.eval_dataset is None else self._trainer.evaluate().get("eval_loss")
         check = processes.on_first(lambda: self._scored(step, loss))
@@ -205,10 +215,8 @@ class _Watch(transformers.TrainerCallback):  # type: ignore[misc]
 
     def _store(self, path: Path) -> None:
         path.parent.mkdir(exist_ok=True)
-        try:
+        with _writing():
             torch.save(self._tensors(), path)
-        except RuntimeError as error:  # how PyTorch reports a full disk
-            raise OutputError(f"Cannot write {path} ({error}). Free some space, then go on with --resume.") from error
 
     def _load(self, path: Path) -> None:
         for own, stored in zip(self._tensors(), torch.load(path, "cpu", weights_only=True, mmap=True), strict=True):
@@ -227,6 +235,14 @@ class _Watch(transformers.TrainerCallback):  # type: ignore[misc]
 
 
 @contextmanager
+def _writing() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:  # how PyTorch reports a full disk
+        raise OSError("its state could not be saved in full") from error
+
+
+@contextmanager
 def _deferred_stop(ask: Callable[[], None]) -> Iterator[None]:
     """The first Ctrl-C or SIGTERM lets the step end and be saved. A second acts as it always does."""
     if threading.current_thread() is not threading.main_thread():
@@ -236,7 +252,7 @@ def _deferred_stop(ask: Callable[[], None]) -> Iterator[None]:
     usual = {
         number: handler
         for number in (signal.SIGINT, signal.SIGTERM)
-        if (handler := signal.getsignal(number)) is signal.default_int_handler
+        if (handler := signal.getsignal(number)) in (signal.default_int_handler, signal.SIG_DFL)
     }
 
     def restore() -> None:
@@ -246,7 +262,7 @@ def _deferred_stop(ask: Callable[[], None]) -> Iterator[None]:
     def handle(*_: object) -> None:
         restore()
         ask()
-        log.warning("\nStopping after this step. Press Ctrl-C again to stop at once.")
+        log.warning("Stopping after this step. Press Ctrl-C again to stop at once.")
 
     for number in usual:
         signal.signal(number, handle)

@@ -3,10 +3,12 @@
 import ctypes
 import logging
 import platform
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -23,6 +25,7 @@ _SCORES_AT_ONCE = 2**15
 """Of one head. With twelve heads, a group's attention scores stay in a core's cache."""
 _PLAIN = {"input_ids", "attention_mask", "token_type_ids", "return_dict"}
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+_read: ContextVar[Tensor | None] = ContextVar("taskzoo_read", default=None)
 
 
 @contextmanager
@@ -39,6 +42,19 @@ def quickened(module: nn.Module) -> Iterator[None]:
         yield
 
 
+def hidden_at(backbone: Any, batch: Mapping[str, Tensor], chosen: Tensor) -> Tensor:
+    """(chosen tokens, width): the last hidden states where `chosen`, which is (items, tokens), is set.
+
+    Once the last layer has attended, no token affects another, so a quickened backbone skips the others' products.
+    """
+    token = _read.set(chosen)
+    try:
+        hidden: Tensor = backbone(**batch)[0]
+    finally:
+        _read.reset(token)
+    return hidden[chosen]
+
+
 def can_unpad(backbone: Any) -> bool:
     """Whether a backbone gives the same numbers for rows laid end to end. It is tried, not looked up."""
     config = backbone.config
@@ -52,8 +68,10 @@ def can_unpad(backbone: Any) -> bool:
     training = {each: each.training for each in backbone.modules()}
     try:
         with torch.no_grad():
-            expected = backbone.eval()(**batch)[0] * mask[..., None]
-            return torch.allclose(_unpadded(backbone, backbone.forward, **batch)[0], expected, 1e-3, 1e-3)
+            expected = backbone.eval()(**batch)[0]
+            quick = partial(_unpadded, backbone, backbone.forward)
+            trials = (mask.bool(), (mask * batch["input_ids"] % 2).bool())
+            return all(torch.allclose(hidden_at(quick, batch, x), expected[x], 1e-3, 1e-3) for x in trials)
     except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
         log.debug("%s is trained with its padding: %s", type(backbone).__name__, error)
         return False
@@ -66,8 +84,8 @@ def dropout(values: Tensor, share: float) -> Tensor:
     """PyTorch draws a double for each value, on one core. This draws 16 bits, seeded from PyTorch's generator."""
     if values.device.type != "cpu" or not 0 < share < 0.99:
         return nn.functional.dropout(values, share)
-    count, dropped = values.numel(), round(share * 2**16)
-    bits = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw(count // 4 + 1).view(np.uint16)[:count]
+    size, dropped = values.numel(), round(share * 2**16)
+    bits = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw(size // 4 + 1).view(np.uint16)[:size]
     scales = np.multiply(bits >= dropped, np.float32(2**16 / (2**16 - dropped)), dtype=np.float32)
     return (values * torch.from_numpy(scales).view(values.shape)).to(values.dtype)
 
@@ -105,7 +123,15 @@ class _Groups:
 
 
 def _attend(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, _: None, *, row_groups: _Groups, **settings: Any
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    _: None,
+    *,
+    row_groups: _Groups,
+    attended: Callable[[], None],
+    **settings: Any,
 ) -> tuple[Tensor, None]:
     if any(settings.get(name) is not None for name in ("softcap", "s_aux", "position_bias", "sliding_window")):
         raise ValueError("its attention is not plain")
@@ -121,6 +147,7 @@ def _attend(
             scores = scores.add_(mask)
         weights = dropout(scores.softmax(-1), settings.get("dropout", 0.0))
         outputs.append((weights @ v).transpose(1, 2).flatten(0, 1))
+    attended()
     return torch.cat(outputs).index_select(0, row_groups.tokens)[None], None
 
 
@@ -140,16 +167,25 @@ def _unpadded(backbone: Any, forward: Callable[..., Any], *args: Any, **keywords
     real = mask.flatten().nonzero()[:, 0]
     flat = {name: given[name].flatten()[real][None] for name in ("input_ids", "token_type_ids") if name in given}
     config, usual = backbone.config, backbone.config._attn_implementation
-    config._attn_implementation = _ATTENTION
-    try:
+    chosen, layers = _read.get(), count(1)
+
+    def attended() -> None:
+        if chosen is not None and next(layers) == config.num_hidden_layers:
+            places = chosen.flatten()[real].nonzero()[:, 0]
+            for each in backbone.modules():
+                if type(each) is nn.Linear:
+                    stack.enter_context(_replaced(each, partial(_only_at, each.forward, places, len(real))))
+
+    with ExitStack() as stack:
+        stack.callback(setattr, config, "_attn_implementation", usual)
+        config._attn_implementation = _ATTENTION
         output = forward(
             **flat,
             position_ids=(real % width + position_offset(backbone))[None],
             row_groups=_Groups.of(lengths),
+            attended=attended,
             **({"use_cache": False} if hasattr(config, "use_cache") else {}),
         )
-    finally:
-        config._attn_implementation = usual
     hidden = output.last_hidden_state.squeeze(0)
     if len(hidden) < mask.numel():
         hidden = hidden.new_zeros(mask.numel(), hidden.shape[1]).index_copy_(0, real, hidden)
@@ -157,6 +193,14 @@ def _unpadded(backbone: Any, forward: Callable[..., Any], *args: Any, **keywords
     if getattr(output, "pooler_output", None) is not None:
         output.pooler_output = backbone.pooler(output.last_hidden_state)
     return output if given.get("return_dict", True) else output.to_tuple()
+
+
+def _only_at(linear: Callable[[Tensor], Tensor], places: Tensor, tokens: int, values: Tensor) -> Tensor:
+    """Of (1, tokens, width), the product at some places and zeros elsewhere. A pooler's input goes through whole."""
+    if values.shape[:-1] != (1, tokens):
+        return linear(values)
+    some = linear(values.index_select(1, places))
+    return some.new_zeros(1, tokens, some.shape[-1]).index_copy_(1, places, some)
 
 
 def _module_dropout(module: nn.Dropout, values: Tensor) -> Tensor:

@@ -11,11 +11,10 @@ from typing import Any
 import numpy as np
 
 from taskzoo.data import Data
-from taskzoo.data.arrow import HUB_PREFIX
 from taskzoo.errors import MissingExtraError, needs_extra
-from taskzoo.fitting.card import table, write_card
-from taskzoo.fitting.recipe import Stage, to_toml
+from taskzoo.fitting.card import table, write_card, write_text
 from taskzoo.fitting.run import Run, merit, scores_from
+from taskzoo.fitting.stage import Stage, to_toml
 from taskzoo.source import Source
 from taskzoo.task import Scores
 
@@ -70,12 +69,12 @@ def comparison(checkpoint: Checkpoint) -> list[tuple[str, str, str]]:
 def write_report(checkpoint: Checkpoint, stage: Stage, run: Run, base: Source, summary: str, scored_on: str) -> None:
     """`summary` says what the task does, and `scored_on` what the scores were taken on."""
     folder, history = checkpoint.path, run.history
-    (folder / RECIPE).write_text(to_toml([stage]), "utf-8")
+    write_text(folder / RECIPE, to_toml([stage]))
     parts = np.array_split(np.arange(len(history.losses)), min(len(history.losses), _MOST_POINTS) or 1)
     losses = np.array(history.losses)
     metrics = {
         "task": stage.task,
-        "base": None if stage.from_nothing else base.name,
+        "base": base.name if stage.base else None,
         "revision": base.revision,
         "loss": checkpoint.loss,
         "before": checkpoint.before and asdict(checkpoint.before),
@@ -91,7 +90,7 @@ def write_report(checkpoint: Checkpoint, stage: Stage, run: Run, base: Source, s
         ],
         "versions": {name: version(name) for name in ("taskzoo", "torch", "transformers")},
     }
-    (folder / METRICS).write_text(json.dumps(metrics, indent=1, ensure_ascii=False, default=float), "utf-8")
+    write_text(folder / METRICS, json.dumps(metrics, indent=1, ensure_ascii=False, default=float))
     if history.losses:
         try:
             _plot(folder / PLOT, metrics, checkpoint)
@@ -103,7 +102,13 @@ def write_report(checkpoint: Checkpoint, stage: Stage, run: Run, base: Source, s
 
 def named(data: Data) -> str:
     """Without the folders above, which say nothing to a card's reader and may be private."""
-    return ", ".join(f"`{x if x.startswith(HUB_PREFIX) else Path(x).resolve().name}`" for x in data.sources)
+    return ", ".join(f"`{Path(x).resolve().name if Data.of(x).path else x}`" for x in data.sources)
+
+
+def _setting(value: object) -> str:
+    if isinstance(value, list | tuple):
+        return ", ".join(map(_setting, value))
+    return Path(value).name if isinstance(value, str) and Path(value).is_absolute() else str(value)
 
 
 def _plot(path: Path, metrics: Mapping[str, Any], checkpoint: Checkpoint) -> None:
@@ -135,11 +140,7 @@ def _plot(path: Path, metrics: Mapping[str, Any], checkpoint: Checkpoint) -> Non
 def _card(checkpoint: Checkpoint, stage: Stage, metrics: Mapping[str, Any], summary: str, scored_on: str) -> None:
     folder, base = checkpoint.path, metrics["base"]
     settings = {**stage.settings(), **metrics["notes"]}
-    shown = [
-        (key, Path(value).name if isinstance(value, str) and Path(value).is_absolute() else value)
-        for key, value in settings.items()
-        if key not in ("task", "base", "data", "eval_data")
-    ]
+    shown = [(key, _setting(x)) for key, x in settings.items() if key not in ("task", "base", "data", "eval_data")]
     results = [f"**{checkpoint.warning}**"] if checkpoint.worse else []
     limits = "It has learnt from the data above" + (" and from its base model's" if base else " alone")
     limits += ", and may repeat their errors and biases. Nothing is known of it on other kinds of text or languages."

@@ -17,6 +17,7 @@ _ENTRY = struct.Struct("qqq")
 """An example's place in the file, its size there, and its tokens."""
 _BATCHES_SORTED = 50
 _INDEXES_AT_ONCE = 4096
+_CHARS_AT_ONCE = 2**20
 
 
 class Store:
@@ -62,6 +63,19 @@ def chunks(items: Iterable[T], size: int = 1024) -> Iterator[list[T]]:
     """Enough texts at once to keep a tokenizer's threads busy."""
     rest = iter(items)
     while chunk := list(islice(rest, size)):
+        yield chunk
+
+
+def text_chunks(texts: Iterable[str], size: int = 1024) -> Iterator[list[str]]:
+    """Fewer where they are long, as a tokenizer holds about 100 bytes for each token."""
+    chunk, chars = [], 0
+    for text in texts:
+        chunk.append(text)
+        chars += len(text)
+        if len(chunk) == size or chars >= _CHARS_AT_ONCE:
+            yield chunk
+            chunk, chars = [], 0
+    if chunk:
         yield chunk
 
 

@@ -14,7 +14,7 @@ from taskzoo.data import TEXT, Data
 from taskzoo.errors import InputError, ModelError
 from taskzoo.evaluating import DataName
 from taskzoo.fitting.holdout import Census
-from taskzoo.fitting.store import chunks
+from taskzoo.fitting.store import text_chunks
 from taskzoo.fitting.unfinished import check_data, check_destination
 from taskzoo.publish import publish, staging
 from taskzoo.source import hub_id_of
@@ -67,13 +67,13 @@ def train_tokenizer(
         check_data(Data.of(given), destination)
     training, measured, measured_on = _sides(Data.of(data), eval_data, holdout)
     others = _peers([compare] if isinstance(compare, str | os.PathLike) else compare)
-    tokenizer = learn(_texts(training), vocab_size, min_frequency, special_tokens)
-    words, tokens = 0, [0] * (1 + len(others))
-    for texts in chunks(_texts(measured)):
-        words += sum(len(text.split()) for text in texts)
-        for index, each in enumerate((tokenizer, *others.values())):
-            tokens[index] += sum(map(len, each.encode_batch_fast(texts, add_special_tokens=False)))
-    with staging(destination) as scratch:
+    with staging(destination) as scratch:  # first, so that a place that cannot be written costs no work
+        tokenizer = learn(_texts(training), vocab_size, min_frequency, special_tokens)
+        words, tokens = 0, [0] * (1 + len(others))
+        for texts in text_chunks(_texts(measured)):
+            words += sum(len(text.split()) for text in texts)
+            for index, each in enumerate((tokenizer, *others.values())):
+                tokens[index] += sum(map(len, each.encode_batch_fast(texts, add_special_tokens=False)))
         (scratch / "tokenizer").mkdir()
         write_tokenizer(tokenizer, scratch / "tokenizer")
         publish(scratch / "tokenizer", destination, check)
@@ -109,7 +109,7 @@ def learn(
         initial_alphabet=alphabet,
         show_progress=False,
     )
-    tokenizer.train_from_iterator(chunks(texts), trainer)
+    tokenizer.train_from_iterator(texts, trainer)
     end, start = ((token, special.index(token)) for token in (_ROLES["eos_token"], _ROLES["bos_token"]))
     tokenizer.post_processor = processors.RobertaProcessing(end, start, add_prefix_space=False)
     if (size := tokenizer.get_vocab_size()) < vocab_size:
@@ -126,7 +126,10 @@ def write_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
     }
     (folder / "tokenizer.json").write_text(tokenizer.to_str(), "utf-8")
     (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=1), "utf-8")
-    tokenizer.model.save(str(folder))
+    try:
+        tokenizer.model.save(str(folder))
+    except Exception as error:  # tokenizers has no class for a full disk
+        raise OSError(str(error)) from error
 
 
 def _texts(data: Data) -> Iterator[str]:

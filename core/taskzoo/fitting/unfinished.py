@@ -1,27 +1,25 @@
 """The folder of a run that has not finished. It lies beside the destination, and outlives Ctrl-C and a kill."""
 
-import hashlib
 import json
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
-from taskzoo.bundle import file_hash
+from taskzoo.bundle import file_hash, json_hash
 from taskzoo.data import Data
-from taskzoo.data.arrow import HUB_PREFIX
-from taskzoo.data.files import STDIN, reading, split_sheet
+from taskzoo.data.files import STDIN
 from taskzoo.errors import DataError, OutputError
 from taskzoo.fitting import processes
 from taskzoo.publish import check_not_current, publish, unwritable
 
 MODEL_FILES = ("config.json", "modules.json", "tokenizer_config.json")
 """A checkpoint or a tokenizer has one of these."""
-RESULT, SCRATCH = "result", "scratch"
+RESULT, SCRATCH, _FINISHED = "result", "scratch", "finished"
 _IDENTITY, _LOCK = "run.json", "run.lock"
 
 
@@ -41,7 +39,8 @@ def unfinished(
 
         def begin() -> None:
             check(destination)
-            if folder.exists() and not (folder / _LOCK).exists() and (folder.is_file() or any(folder.iterdir())):
+            ours = any((folder / name).exists() for name in (_IDENTITY, _LOCK))
+            if folder.exists() and not ours and (folder.is_file() or any(folder.iterdir())):
                 raise OutputError(f"{folder} is in the way: training keeps its state there. Move it, or rename -o.")
             folder.mkdir(parents=True, exist_ok=True)
             try:
@@ -52,15 +51,27 @@ def unfinished(
                 ) from None
             _prepare(folder, json.loads(json.dumps(identity)), resume, overwrite)
 
+        def finish() -> None:
+            try:
+                publish(folder / RESULT, destination, check)
+            except (OutputError, OSError) as error:  # something took the place while the run went on
+                shutil.rmtree(folder / _FINISHED, ignore_errors=True)
+                (folder / RESULT).rename(folder / _FINISHED)
+                cause = error if isinstance(error, OutputError) else unwritable(destination, error)
+                raise OutputError(f"{cause} The result is kept in {folder / _FINISHED}.") from error
+
         def clear() -> None:
-            held.close()
-            shutil.rmtree(folder, ignore_errors=True)
+            with suppress(OSError):
+                _empty(folder)  # under the lock, as another run may be about to begin
+                held.close()
+                (folder / _LOCK).unlink(missing_ok=True)
+                folder.rmdir()
 
         try:
             processes.on_first(begin)
             try:
                 yield folder
-                processes.on_first(lambda: publish(folder / RESULT, destination, check))
+                processes.on_first(finish)
             except BaseException:
                 if not processes.rank() and not _has_progress(folder):
                     clear()
@@ -69,7 +80,16 @@ def unfinished(
         except BrokenPipeError:
             raise
         except OSError as error:
-            raise unwritable(destination, error) from error
+            resumable = " Add --resume, to go on from the last save." * (folder.is_dir() and _has_progress(folder))
+            raise OutputError(f"{unwritable(destination, error)}{resumable}") from error
+
+
+def holds_model(folder: Path) -> bool:
+    """Whether it is a checkpoint or a tokenizer. Any project may have a config.json, so that alone is not enough."""
+    found = {name for name in MODEL_FILES if (folder / name).is_file()}
+    if found == {"config.json"}:
+        return any(any(folder.glob(weights)) for weights in ("*.safetensors", "pytorch_model*.bin"))
+    return bool(found)
 
 
 def check_destination(destination: Path, overwrite: bool) -> None:
@@ -77,7 +97,7 @@ def check_destination(destination: Path, overwrite: bool) -> None:
     check_not_current(destination)
     if not destination.exists() or (destination.is_dir() and not any(destination.iterdir())):
         return
-    if not any((destination / name).is_file() for name in MODEL_FILES):
+    if not holds_model(destination):
         raise OutputError(f"{destination} exists and is not an empty folder. Choose another path, or remove it.")
     if not overwrite:
         raise OutputError(
@@ -88,35 +108,26 @@ def check_destination(destination: Path, overwrite: bool) -> None:
 
 def check_data(data: Data, destination: Path) -> None:
     """Refuse data that cannot be read twice, or that the result would replace or become part of."""
-    for source in data.sources:
-        path, target = Path(split_sheet(source)[0]).resolve(), destination.resolve()
-        if source == STDIN:
-            raise DataError("Training reads its data more than once, so not from standard input. Name a file.")
-        if source and path.exists() and path.is_relative_to(target):
+    if STDIN in data.sources:
+        raise DataError("Training reads its data more than once, so not from standard input. Name a file.")
+    data.split()  # a missing file is named as such
+    target = destination.resolve()
+    for source, path in ((x, path.resolve()) for x in data.sources if (path := Data.of(x).path)):
+        if not (path.is_file() or path.is_dir()):
+            raise DataError(f"Training reads its data more than once, so not from the pipe {source}. Name a file.")
+        if path.is_relative_to(target):
             raise OutputError(f"{source} lies in {destination}, which would be replaced. Choose another path.")
-        if source and path.is_dir() and target.is_relative_to(path):
+        if target.is_relative_to(path):
             raise OutputError(f"{destination} lies in {source}, and would be read as data. Choose another path.")
 
 
 def fingerprint(data: Data) -> str:
     """Changes with the data's content and columns, and not with its place."""
-    digest = hashlib.sha256(json.dumps(dict(data.columns), sort_keys=True).encode())
-    for (source,) in (part.sources for part in data.split()):
-        path, sheet = split_sheet(source)
-        digest.update(source.encode() if source.startswith(HUB_PREFIX) else _file_digest(Path(path)) + sheet.encode())
-    return digest.hexdigest()
+    return json_hash([dict(data.columns), [part.digest() for part in data.split()]])
 
 
 def folder_digest(folder: Path) -> str:
-    files = sorted(path for path in folder.rglob("*") if path.is_file())
-    return hashlib.sha256(b"".join(map(_file_digest, files))).hexdigest()
-
-
-def _file_digest(path: Path) -> bytes:
-    if path.is_dir():
-        return folder_digest(path).encode()
-    with reading(str(path)):
-        return bytes.fromhex(file_hash(path))
+    return json_hash([file_hash(path) for path in sorted(folder.rglob("*")) if path.is_file()])
 
 
 def _prepare(folder: Path, identity: dict[str, Any], resume: bool, overwrite: bool) -> None:
@@ -124,22 +135,30 @@ def _prepare(folder: Path, identity: dict[str, Any], resume: bool, overwrite: bo
     if begun and resume:
         earlier = json.loads((folder / _IDENTITY).read_bytes())
         if changed := [key for key in earlier | identity if earlier.get(key) != identity.get(key)]:
+            key = changed[0]
+            what = f"another {key} ({earlier.get(key)}, not {identity.get(key)})"
             raise OutputError(
-                f"{folder} was begun with another {changed[0]} ({earlier.get(changed[0])}, not "
-                f"{identity.get(changed[0])}). Resume it as it was begun, or start again with --overwrite alone."
+                f"{folder} was begun with {f'other {key}' if key.endswith('data') else what}. "
+                "Resume it as it was begun, or start again with --overwrite alone."
             )
         shutil.rmtree(folder / RESULT, ignore_errors=True)
     elif begun and not overwrite:
         raise OutputError(f"{folder} holds an unfinished run. Go on with --resume, or start again with --overwrite.")
     else:
-        for path in folder.iterdir():
-            if path.is_dir():
-                shutil.rmtree(path)
-            elif path.name != _LOCK:
-                path.unlink()
+        _empty(folder)
         (folder / _IDENTITY).write_text(json.dumps(identity), "utf-8")
     for name in (RESULT, SCRATCH):
         (folder / name).mkdir(exist_ok=True)
+
+
+def _empty(folder: Path) -> None:
+    """The identity goes first, so that a kill on the way leaves nothing that looks as if it could be resumed."""
+    (folder / _IDENTITY).unlink(missing_ok=True)
+    for path in folder.iterdir():
+        if path.is_dir():
+            shutil.rmtree(path)
+        elif path.name != _LOCK:
+            path.unlink()
 
 
 def _has_progress(folder: Path) -> bool:

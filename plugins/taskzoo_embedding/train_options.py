@@ -1,4 +1,4 @@
-"""The options of the embedding task's `train` and `evaluate`."""
+"""The options of `train embedding`."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -24,10 +24,3 @@ class EmbeddingTrainOptions(TrainOptions):
     )
     miner: str | None = option(None, "The model that finds hard negatives and silver pairs. By default the base.")
     deletion: float = option(0.6, "For tsdae: the share of words to delete.", minimum=0, maximum=0.99)
-
-
-@dataclass(frozen=True)
-class EmbeddingEvaluateOptions:
-    dimensions: int | None = option(None, "Score only this many leading values of each vector.", minimum=1)
-    probe_data: tuple[str, ...] = option((), "Labelled texts to fit the linear probe on. May repeat.")
-    mteb: tuple[str, ...] = option((), "A task of mteb to score on, in place of --data. May repeat.")
