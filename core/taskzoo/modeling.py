@@ -13,9 +13,10 @@ from taskzoo.usage import counting, truncation_notice
 
 with needs_extra("export", "Opening a checkpoint"):
     from taskzoo.finetune import IGNORED, Loss, examples_of, finetune, open_base, save, set_labels
+    from taskzoo.fitting.arguments import training_arguments
     from taskzoo.fitting.loop import fit
     from taskzoo.heads import network_of
-    from taskzoo.pretrained import Pretrained, labels_of, open_pretrained, tokenizer_json, training_arguments
+    from taskzoo.pretrained import Pretrained, labels_of, open_pretrained, tokenizer_json
     from taskzoo.stock import Stock
 
 __all__ = [
@@ -73,10 +74,11 @@ def describe(
 ) -> Export:
     """A transformers model with a head, as the `export` hook returns it.
 
-    The defaults suit a task whose inputs are texts and whose `observe` gives each one's logits. An "item" head that
-    reads only the first token is run on that token alone, so its pipeline calls `self.run(rows.at(rows.starts))`.
+    The defaults suit a task whose inputs are texts and whose `observe` gives each one's logits: for the axis "token",
+    (tokens, outputs) with the special tokens'. An "item" head that reads only the first token is run on that token
+    alone, so its pipeline calls `self.run(rows.at(rows.starts))`.
     """
-    if reference is None and axis != "item":
+    if reference is None and axis == "position":
         raise PluginError(f"A network of the axis '{axis}' needs a reference of its own. Subclass modeling.Stock.")
     return Export(
         network=network_of(base, axis),
