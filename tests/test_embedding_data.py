@@ -11,7 +11,8 @@ import taskzoo
 from taskzoo import Data, DataError, EvaluateRequest, InputError
 from taskzoo.fitting.holdout import Census
 from taskzoo_embedding.data import Kind, read_examples, read_samples
-from taskzoo_embedding.evaluate import EmbeddingEvaluateOptions, score_embeddings
+from taskzoo_embedding.evaluate import EmbeddingEvaluateOptions
+from taskzoo_embedding.evaluate import score as score_embeddings
 
 ONE, TWO = "The cat sat on the mat.", "A dog ran off down the road."
 GLUE = {"label.names": "entailment/neutral/contradiction"}

@@ -14,7 +14,7 @@ from taskzoo_classification.data import Examples, read_examples
 log = logging.getLogger("taskzoo")
 
 
-def score_classifier(request: EvaluateRequest) -> Scores:
+def score(request: EvaluateRequest) -> Scores:
     examples = read_examples(request.data)
     model: Any = request.model  # `labels` is one of the task's calls
     names = model.labels()

@@ -20,7 +20,7 @@ from taskzoo import (
     needs_extra,
 )
 from taskzoo_classification.data import PAIRS, read_samples
-from taskzoo_classification.evaluate import score_classifier
+from taskzoo_classification.evaluate import score
 from taskzoo_classification.predict import ClassificationOptions, ClassificationPipeline, labels, rank
 from taskzoo_classification.settings import adopt
 from taskzoo_classification.train_options import ClassificationTrainOptions
@@ -67,7 +67,7 @@ def train(request: TrainRequest) -> float:
 
 @hookimpl
 def evaluate(request: EvaluateRequest) -> Scores:
-    return score_classifier(request)
+    return score(request)
 
 
 @hookimpl

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from taskzoo import Data, DataError, EvaluateRequest, InputError, ModelError, Scores, option
+from taskzoo import Data, DataError, EvaluateRequest, InputError, Model, ModelError, Scores, option
 from taskzoo.metrics import pearson, spearman
 from taskzoo_embedding.beir import find_qrels, read_retrieval
 from taskzoo_embedding.data import Example, Kind, one_kind, read_examples
@@ -23,7 +24,7 @@ class EmbeddingEvaluateOptions:
     mteb: tuple[str, ...] = option((), "A task of mteb to score on, in place of --data. May repeat.")
 
 
-def score_embeddings(request: EvaluateRequest) -> Scores:
+def score(request: EvaluateRequest) -> Scores:
     data, options = request.data, request.options or EmbeddingEvaluateOptions()
     if options.mteb:
         if data.sources or options.probe_data:
@@ -53,6 +54,13 @@ def score_embeddings(request: EvaluateRequest) -> Scores:
     if len({each.target for each in examples}) < 2:
         raise DataError(f"Every pair in {', '.join(data.sources)} has the same score. Give pairs whose scores differ.")
     return _score_pairs(embed, examples)
+
+
+def for_mteb(model: Model, name: str = "taskzoo/model", dimensions: int | None = None) -> Any:
+    """The model as `mteb.evaluate` takes it."""
+    from taskzoo_embedding.mteb_model import MtebModel
+
+    return MtebModel(model, name, dimensions)
 
 
 def _classes(data: Data) -> list[Example]:

@@ -1,7 +1,7 @@
 """The embedding task's hooks."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from taskzoo import (
     EvaluateRequest,
@@ -21,7 +21,7 @@ from taskzoo import (
 )
 from taskzoo_embedding.data import read_samples
 from taskzoo_embedding.distil import distillation
-from taskzoo_embedding.evaluate import EmbeddingEvaluateOptions, score_embeddings
+from taskzoo_embedding.evaluate import EmbeddingEvaluateOptions, for_mteb, score
 from taskzoo_embedding.predict import EmbeddingOptions, EmbeddingPipeline
 from taskzoo_embedding.settings import adopt
 from taskzoo_embedding.train_options import EmbeddingTrainOptions
@@ -49,13 +49,6 @@ def _prompts(model: Model) -> dict[str, str]:
     return dict(model.pipeline.settings["prompts"])
 
 
-def _for_mteb(model: Model, name: str = "taskzoo/model", dimensions: int | None = None) -> Any:
-    """The model as `mteb.evaluate` takes it."""
-    from taskzoo_embedding.mteb_model import MtebModel
-
-    return MtebModel(model, name, dimensions)
-
-
 @hookimpl
 def task() -> Task:
     return Task(
@@ -67,7 +60,7 @@ def task() -> Task:
         options=EmbeddingOptions,
         train_options=EmbeddingTrainOptions,
         evaluate_options=EmbeddingEvaluateOptions,
-        methods={"prompts": _prompts, "for_mteb": _for_mteb},
+        methods={"prompts": _prompts, "for_mteb": for_mteb},
         adopt=adopt,
         distillation=distillation,
         wire=EmbeddingWire,
@@ -89,7 +82,7 @@ def train(request: TrainRequest) -> float:
 
 @hookimpl
 def evaluate(request: EvaluateRequest) -> Scores:
-    return score_embeddings(request)
+    return score(request)
 
 
 @hookimpl

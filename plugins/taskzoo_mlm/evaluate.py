@@ -8,7 +8,7 @@ from taskzoo import DataError, EvaluateRequest, Scores
 from taskzoo_mlm.data import read_texts
 
 
-def score_masked(request: EvaluateRequest) -> Scores:
+def score(request: EvaluateRequest) -> Scores:
     texts = list(read_texts(request.data))
     model: Any = request.model  # `predict` gives only the likeliest tokens, so this takes the task's `recover`
     results = model.recover(texts)

@@ -20,7 +20,7 @@ from taskzoo import (
 )
 from taskzoo.distillation import distilling
 from taskzoo_mlm.data import read_samples
-from taskzoo_mlm.evaluate import score_masked
+from taskzoo_mlm.evaluate import score
 from taskzoo_mlm.predict import MlmOptions, MlmPipeline, recover
 from taskzoo_mlm.settings import adopt
 from taskzoo_mlm.train_options import MlmTrainOptions
@@ -67,7 +67,7 @@ def train(request: TrainRequest) -> float:
 
 @hookimpl
 def evaluate(request: EvaluateRequest) -> Scores:
-    return score_masked(request)
+    return score(request)
 
 
 @hookimpl

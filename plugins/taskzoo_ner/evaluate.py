@@ -13,7 +13,7 @@ from taskzoo_ner.predict import Entity
 log = logging.getLogger("taskzoo")
 
 
-def score_tagger(request: EvaluateRequest) -> Scores:
+def score(request: EvaluateRequest) -> Scores:
     corpus = read_corpus(request.data)
     if not any(each.spans for each in corpus.examples):
         raise DataError(f"{', '.join(request.data.sources)} has no entities, so F1 is not defined. Add some.")

@@ -22,7 +22,7 @@ from taskzoo import (
 )
 from taskzoo.distillation import distilling
 from taskzoo_ner.data import WORDS, read_samples
-from taskzoo_ner.evaluate import score_tagger
+from taskzoo_ner.evaluate import score
 from taskzoo_ner.predict import NerPipeline
 from taskzoo_ner.settings import adopt
 from taskzoo_ner.wire import NerWire
@@ -67,7 +67,7 @@ def train(request: TrainRequest) -> float:
 
 @hookimpl
 def evaluate(request: EvaluateRequest) -> Scores:
-    return score_tagger(request)
+    return score(request)
 
 
 @hookimpl

@@ -15,7 +15,7 @@ log = logging.getLogger("taskzoo")
 NO_ANSWER = (0, "")
 
 
-def score_reader(request: EvaluateRequest) -> Scores:
+def score(request: EvaluateRequest) -> Scores:
     examples = read_examples(request.data)
     results = request.model.predict(
         [each.input for each in examples], allow_no_answer=not all(each.answers for each in examples)

@@ -21,7 +21,7 @@ from taskzoo import (
 )
 from taskzoo.distillation import distilling
 from taskzoo_qa.data import QUESTIONS, read_samples
-from taskzoo_qa.evaluate import score_reader
+from taskzoo_qa.evaluate import score
 from taskzoo_qa.predict import QaOptions, QaPipeline
 from taskzoo_qa.settings import adopt
 from taskzoo_qa.wire import QaWire
@@ -67,7 +67,7 @@ def train(request: TrainRequest) -> float:
 
 @hookimpl
 def evaluate(request: EvaluateRequest) -> Scores:
-    return score_reader(request)
+    return score(request)
 
 
 @hookimpl
