@@ -357,6 +357,11 @@ def test_empty_texts_are_kept_and_counted(caplog):
     assert caplog.messages == ["x.csv, line 3: text is empty. Such texts (2) are used as they are."]
 
 
+def test_a_last_row_that_may_be_totals_is_reported(caplog):
+    assert len(read("x.csv", "text,label\ntotal,1\nfine,1\nTotal,2\n")) == 3
+    assert caplog.messages == ["x.csv, line 4 is read as data. If it is a row of totals, remove it: ['Total', '2']."]
+
+
 def test_columns_chosen_for_plain_text_do_not_pass_in_silence(caplog):
     assert read("x.txt", "id,review\n", text="review") == [{"text": "id,review"}]
     assert "--columns does not apply" in caplog.text

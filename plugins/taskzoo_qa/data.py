@@ -120,7 +120,7 @@ def _located(context: str, start: Any, text: str, place: str) -> tuple[int, str]
     at = whole_number_in(start)
     if at is None or at < 0 or not text.strip() or not context.startswith(text, at):
         raise DataError(
-            f"{place}: the context does not have the answer {show(text)} at {show(start)}. "
+            f"{place}: the context does not have the answer {show(text)} at {show(start if at is None else at)}. "
             "Count answer_start in code points from 0, or leave it out."
         )
     return at + len(text) - len(text.lstrip()), text.strip()

@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, starmap
+from itertools import chain
 
+from taskzoo.data.files import warn_once
 from taskzoo.data.matching import Layout, Wanted, best_layout
 from taskzoo.data.shapes import BadRow, Record
 from taskzoo.data.values import CONVERTERS, Converter, mostly, show, to_number
@@ -65,7 +66,15 @@ def read_table(
         own = names if len(cells) <= width else _names(header or [], len(_trimmed(cells)))
         return layout.record(cells, place, dict(zip(own, cells, strict=False)))
 
-    return layout, starmap(record, chain(sample[start:], rest))
+    def records() -> Iterator[Record | BadRow]:
+        cells: list[str] = []
+        for number, cells in chain(sample[start:], rest):
+            yield (last := record(number, cells))
+        # Beside a label, a word such as "total" may well be a text.
+        if _is_total(cells) and isinstance(last, Record):
+            warn_once(f"{last.place} is read as data. If it is a row of totals, remove it: {show(cells)}.")
+
+    return layout, records()
 
 
 def _names(header: list[str], width: int) -> list[str]:
