@@ -11,6 +11,7 @@ from taskzoo import Export, ExportRequest, Floats, ModelError, Network, calibrat
 from taskzoo.padding import within_tokens
 from taskzoo.pretrained import takes_token_types, tokenizer_json
 from taskzoo_embedding.checkpoint import open_checkpoint
+from taskzoo_embedding.pooling import pool
 from taskzoo_embedding.predict import gate_prompt
 
 _BATCH_TOKENS = 512
@@ -28,24 +29,10 @@ class _Head(nn.Module):
     def forward(self, hidden: Tensor, mask: Tensor, pooled: Tensor | None = None) -> Tensor:
         """(items, tokens, width) to (items, dimensions). `pooled` is 0 on a prompt that pooling leaves out."""
         weights = (mask if pooled is None else mask * pooled).to(hidden.dtype)
-        features = {"sentence_embedding": torch.cat([_pool(mode, hidden, weights) for mode in self.modes], -1)}
+        features: dict[str, Tensor] = {"sentence_embedding": pool(torch, self.modes, hidden, weights)}
         for module in self.later:
             features = module(features)
         return features["sentence_embedding"]
-
-
-def _pool(mode: str, hidden: Tensor, weights: Tensor) -> Tensor:
-    if mode == "max":
-        return hidden.masked_fill(weights[..., None] == 0, -torch.inf).amax(1)
-    places = torch.arange(1, hidden.shape[1] + 1, dtype=hidden.dtype, device=hidden.device)
-    if mode in ("cls", "lasttoken"):
-        place = (weights if mode == "cls" else weights * places).argmax(1)
-        return hidden.gather(1, place[:, None, None].expand(-1, 1, hidden.shape[2]))[:, 0]
-    if mode == "weightedmean":
-        weights = weights * places
-    total = weights.sum(1, keepdim=True).clamp(min=1e-9)
-    weights = weights / (total.sqrt() if mode == "mean_sqrt_len_tokens" else total)
-    return (weights[:, None] @ hidden)[:, 0]
 
 
 class _Reference:
