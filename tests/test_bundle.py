@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from huggingface_hub.utils import filter_repo_objects
 
 import taskzoo
 from taskzoo.bundle import check_replaceable, file_hash, write_manifest
 from taskzoo.cpu import cpu_quota, thread_count
-from taskzoo.publish import publish, staging
 
 
 def edit_manifest(folder, **changes):
@@ -50,10 +50,10 @@ def test_a_damaged_or_missing_file_is_named(bundle_copy, name):
     ("changes", "message"),
     [
         ({"format_version": 2}, "format 2.*Upgrade taskzoo"),
-        ({"format_version": "1"}, "no format version"),
-        ({"axis": "sideways"}, "'axis' is missing or not valid"),
+        ({"format_version": "1"}, "'format_version' is missing or not valid"),
+        ({"axis": "sideways"}, "'axis' or its 'max_length' is not valid"),
         ({"files": []}, "'files' is missing or not valid"),
-        ({"files": {"../other": ""}}, "outside the bundle"),
+        ({"source": {"name": "x"}}, "'source' is missing or not valid"),
         ({"max_length": 7}, "changed after the export"),
     ],
 )
@@ -84,6 +84,7 @@ def test_a_bundle_holds_no_path_of_the_exporting_machine(embedding_bundle):
 def test_wrong_names_are_clear_errors(embedding_bundle, tmp_path, command):
     for arguments, message in [
         ([tmp_path / "nowhere"], "There is no folder"),
+        (["a sentence in the model's place " * 20], "Cannot look into"),
         ([tmp_path], "is not a model"),
         ([embedding_bundle / "model.onnx"], "is a file"),
         ([embedding_bundle, "--task", "ner"], "bundle for the task 'embedding', not 'ner'"),
@@ -99,6 +100,17 @@ def test_a_hub_id_that_cannot_be_had_is_a_clear_error(monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     with pytest.raises(taskzoo.ModelError, match="'example/absent' is not a folder here"):
         taskzoo.load("example/absent")
+
+
+def test_a_pushed_bundle_loads_by_its_hub_id(embedding_bundle, tmp_path, monkeypatch):
+    def download(repo_id, **patterns):
+        for name in filter_repo_objects([path.name for path in embedding_bundle.iterdir()], **patterns):
+            if not (tmp_path / name).exists():
+                (tmp_path / name).symlink_to(embedding_bundle / name)
+        return tmp_path
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    assert np.array_equal(taskzoo.load("me/bundle").predict(["a"]), taskzoo.load(embedding_bundle).predict(["a"]))
 
 
 def test_many_threads_get_their_own_answers(embedding_bundle):
@@ -130,22 +142,6 @@ def test_only_a_bundle_is_replaced(bundle_copy, embedding_checkpoint):
         with pytest.raises(taskzoo.OutputError):
             taskzoo.export(embedding_checkpoint, destination)
     assert (bundle_copy / "notes.txt").read_text() == "mine"
-
-
-def test_an_interrupted_rename_puts_the_old_bundle_back(bundle_copy, monkeypatch):
-    rename = Path.rename
-
-    def interrupted(self, target):
-        if self.name == "new":
-            raise KeyboardInterrupt
-        return rename(self, target)
-
-    monkeypatch.setattr(Path, "rename", interrupted)
-    with pytest.raises(KeyboardInterrupt), staging(bundle_copy) as scratch:
-        (scratch / "new").mkdir()
-        publish(scratch / "new", bundle_copy, check_replaceable)
-    assert taskzoo.Bundle.open(bundle_copy).manifest.task == "embedding"
-    assert list(bundle_copy.parent.iterdir()) == [bundle_copy]
 
 
 @pytest.mark.parametrize(

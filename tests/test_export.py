@@ -12,8 +12,9 @@ import torch
 from onnx import helper, numpy_helper
 
 import taskzoo
-from taskzoo.agreement import to_rounding
+from taskzoo.agreement import furthest_apart, to_rounding
 from taskzoo.gate import Gate
+from taskzoo.publish import staging
 from taskzoo.testing import tiny_checkpoint
 from taskzoo_export import onnx_target
 from taskzoo_export.plan import Choice, ladder, weight_steps
@@ -53,7 +54,10 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.parent.rglob("*") if path.is_file()}
 
 
-@pytest.mark.parametrize(("precision", "message"), [("fp32", "fp32 export does not match"), ("int8", "No int8 export")])
+@pytest.mark.parametrize(
+    ("precision", "message"),
+    [("fp32", r"fp32 export does not match.* For '.*gives an array of \(64,\)"), ("int8", "No int8 export")],
+)
 def test_a_damaged_export_is_refused(quick_trace, monkeypatch, embedding_checkpoint, bundle_copy, precision, message):
     before = contents(bundle_copy)
     damage(monkeypatch, precision)
@@ -101,6 +105,35 @@ def test_an_earlier_bundle_survives(
     result = command("export", embedding_checkpoint, "-o", bundle_copy, "--precision", "fp32")
     assert (result.exit_code, message in result.stderr) == (status, True)
     assert contents(bundle_copy) == before
+
+
+def test_a_second_export_to_one_path_is_refused_before_any_work(embedding_checkpoint, tmp_path, monkeypatch):
+    monkeypatch.delattr("taskzoo.exporting._describe")
+    with staging(tmp_path / "out") as scratch:
+        with pytest.raises(taskzoo.OutputError, match="Another process is writing"):
+            taskzoo.export(embedding_checkpoint, tmp_path / "out")
+        assert scratch.is_dir()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"max_length": 0}, "at least 1"),
+        ({"max_length": 10**12}, "limit of 64"),
+        ({"max_length": 2}, "no room for text"),
+        ({"max_batch": 10**12, "target": "tensorrt"}, "between 1 and 1024"),
+        ({"max_drop": float("nan")}, "a share from 0"),
+        ({"precision": "int4"}, "No precision"),
+        ({"target": "tflite"}, "No target"),
+    ],
+)
+def test_an_option_past_its_limit_is_refused_before_tracing(
+    embedding_checkpoint, tmp_path, monkeypatch, options, message
+):
+    monkeypatch.delattr(onnx_target, "trace")
+    with pytest.raises(taskzoo.TaskzooError, match=message):
+        taskzoo.export(embedding_checkpoint, tmp_path / "out", **options)
+    assert not list(tmp_path.iterdir())
 
 
 def test_labelled_data_gates_the_metric_and_stays_out(quick_trace, embedding_checkpoint, pairs_file, tmp_path, command):
@@ -245,3 +278,11 @@ def test_calibration_and_gate_text_do_not_overlap():
 )
 def test_to_rounding(actual, same):
     assert to_rounding([{"label": "A", "score": 0.5, "vector": [100.0, 0.0]}], actual).passed is same
+
+
+def test_a_mismatch_is_traced_to_its_input_and_its_part():
+    expected = [{"label": "A", "logits": np.zeros((7, 2))}] * 3
+    actual = [expected[0] | {"logits": np.ones((7, 2))}, expected[0] | {"logits": np.zeros((64, 2))}, expected[0]]
+    index, ours, theirs = furthest_apart(expected, actual)
+    assert (index, "(7, 2)" in ours, "(64, 2)" in theirs) == (1, True, True)
+    assert furthest_apart(expected[:1], [expected[0] | {"label": "B"}]) == (0, "'A'", "'B'")

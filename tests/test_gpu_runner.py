@@ -10,6 +10,7 @@ from functools import cache
 from types import SimpleNamespace
 
 import numpy as np
+import onnx
 import pytest
 
 import taskzoo
@@ -24,7 +25,7 @@ from target_models import (
     mixed_rows,
 )
 from taskzoo import DeviceError, Rows
-from taskzoo_serving import onnxruntime_session
+from taskzoo_serving import onnxruntime_session, self_test
 from taskzoo_serving.gpu import devices, engines, tensorrt_backend
 from taskzoo_serving.gpu.engine_cache import graph_key
 from taskzoo_serving.gpu.layout import Layout, round_up
@@ -185,16 +186,33 @@ def test_with_a_gpu_the_gate_runs_on_the_engine(gpu, tmp_path):
         export(checkpoint("ner"), tmp_path / "out", target="tensorrt", device=None)
 
 
-def test_on_the_cpu_a_gpu_bundle_says_so(caplog):
-    taskzoo.load(exported("ner", "tensorrt", "fp32"))
-    assert "--device cuda" in caplog.text
+def test_a_gpu_bundle_runs_on_the_gpu_unless_the_cpu_is_named(gpu, command):
+    bundle = exported("ner", "tensorrt", "fp32")
+    expected = taskzoo.load(bundle, device="cpu").observe(["Ola"])
+    assert not gpu.cuda.counts
+    assert taskzoo.agreement.to_rounding(expected, taskzoo.load(bundle).observe(["Ola"])).passed
+    for arguments in (["verify", bundle.path], ["run", bundle.path, "Ola"]):
+        launches = gpu.cuda.counts["cudaGraphLaunch"]
+        assert command(*arguments).exit_code == 0
+        assert gpu.cuda.counts["cudaGraphLaunch"] > launches
+
+
+def test_the_self_tests_graph_is_this_text():
+    text = """<ir_version: 8, opset_import: ["" : 18]>
+    self_test (int64[items,tokens] input_ids, int64[items,tokens] attention_mask) => (float[items,items] output) {
+       input_ids_float = Cast <to = 1> (input_ids)
+       attention_mask_float = Cast <to = 1> (attention_mask)
+       output = Gemm <transB = 1> (input_ids_float, attention_mask_float)
+    }"""
+    stored = onnx.load(self_test.FOLDER / "model.onnx")
+    assert onnx.printer.to_text(stored) == onnx.printer.to_text(onnx.parser.parse_model(text))
 
 
 @without_gpu
 @pytest.mark.parametrize("target", [*GPU_TARGETS, "onnx-portable"])
 def test_a_missing_gpu_is_an_error(command, target):
     bundle = exported("ner", target, "fp16" if target == "onnx-cuda" else "fp32")
-    result = command("run", bundle.path, "Ola", "--device", "cuda")
+    result = command("run", bundle.path, "Ola", *["--device", "cuda"] * (target not in GPU_TARGETS))
     assert (result.exit_code, result.stdout, "--device cpu" in result.stderr) == (1, "", True)
 
 
@@ -207,7 +225,7 @@ def test_export_uses_the_cpu_unless_the_gpu_is_demanded(tmp_path):
 
 
 def test_a_gpu_bundle_runs_without_torch(edge_command):
-    assert edge_command("verify", exported("generation", "tensorrt", "fp16").path).returncode == 0
+    assert edge_command("verify", exported("generation", "tensorrt", "fp16").path, "--device", "cpu").returncode == 0
 
 
 @pytest.mark.parametrize("fault", ["", "no capture", "fell back"])

@@ -98,6 +98,18 @@ def test_a_bundle_arrives_as_one_that_opens_and_a_damaged_one_stays(hub, bundle_
     assert command("push", bundle_copy, "me/other").exit_code == 1 and "me/other" not in hub.private
 
 
+def test_a_bundles_card_may_be_missing_but_not_a_link_to_another_file(hub, bundle_copy, tmp_path, command):
+    card = bundle_copy / "README.md"
+    card.symlink_to(card.rename(tmp_path / "blob"))
+    assert command("push", bundle_copy, "me/model").exit_code == 0
+    assert b"exported by taskzoo" in hub.files.pop("README.md")
+    (tmp_path / "blob").write_text("private notes")
+    assert "is a link to another file" in command("push", bundle_copy, "me/model").stderr
+    card.unlink()
+    assert command("push", bundle_copy, "me/model").exit_code == 0
+    assert "README.md" not in hub.files
+
+
 def test_nothing_goes_up_by_mistake(hub, embedding_checkpoint, tmp_path, command, monkeypatch):
     hub.private["me/open"] = False
     assert "exists and is public" in command("push", embedding_checkpoint, "me/open").stderr

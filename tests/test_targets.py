@@ -9,6 +9,7 @@ import onnx
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from sentence_transformers.sentence_transformer.modules import Pooling
 
 import taskzoo
 from target_models import (
@@ -23,8 +24,7 @@ from target_models import (
     in_torch,
 )
 from taskzoo.testing import tiny_checkpoint
-from taskzoo_embedding import export as embedding_export
-from taskzoo_embedding import settings as embedding_settings
+from taskzoo_embedding.pooling import MODES, pool
 from taskzoo_serving.gpu.engine_cache import EngineCache
 from taskzoo_serving.gpu.layout import Layout
 from taskzoo_serving.gpu.tensorrt_builder import build, find_library
@@ -55,7 +55,7 @@ def test_the_graph_gives_pytorchs_numbers_with_padding(task, target, precision):
     bundle = exported(task, target, precision)
     onnx.checker.check_model(bundle.path / "model.onnx", full_check=True)
     assert {node.domain for node in graph_of(bundle).node} == {""}
-    model = taskzoo.load(bundle, threads=1)
+    model = taskzoo.load(bundle, device="cpu", threads=1)
     assert_runs_as_torch(model, precision)
 
 
@@ -64,7 +64,7 @@ def test_the_graph_gives_pytorchs_numbers_with_padding(task, target, precision):
 )
 def test_the_cache_survives_any_order_of_use(monkeypatch, target, precision):
     monkeypatch.setattr("taskzoo_serving.paged_decoder._FIRST_PAGES", 3)
-    decoder = taskzoo.load(exported("generation", target, precision), threads=1).pipeline.engine
+    decoder = taskzoo.load(exported("generation", target, precision), device="cpu", threads=1).pipeline.engine
     pages = decoder._page_count
     assert_decodes_as_torch(decoder, precision)
     assert len(decoder._free) == decoder._page_count - 1 > pages
@@ -73,7 +73,7 @@ def test_the_cache_survives_any_order_of_use(monkeypatch, target, precision):
 @pytest.mark.parametrize("target", ["onnx-portable", "tensorrt"])
 def test_the_scheduler_drives_the_decoder(target):
     prompts, options = ["Hi", "one two three " * 9, "one two three " * 9 + "four"], {"max_new_tokens": 12}
-    model = taskzoo.load(exported("generation", target, "fp32"), threads=1)
+    model = taskzoo.load(exported("generation", target, "fp32"), device="cpu", threads=1)
     expected = in_torch("generation").predict(prompts, **options)
     assert [x.token_ids for x in model.predict(prompts, **options)] == [x.token_ids for x in expected]
     assert "".join(model.stream(prompts[1], guess_tokens=4, **options)) == expected[1].text
@@ -85,7 +85,7 @@ def test_an_outside_plugin_exports_to_every_target(install, tmp_path):
     inputs = [{"question": "Where?", "choices": ["here", "a long way from here", "there"]}]
     (expected,) = taskzoo.load(source).predict(inputs)
     for target in ("onnx-portable", *GPU_TARGETS):
-        (actual,) = taskzoo.load(export(source, tmp_path / target, target=target)).predict(inputs)
+        (actual,) = taskzoo.load(export(source, tmp_path / target, target=target), device="cpu").predict(inputs)
         assert actual.scores == pytest.approx(expected.scores, abs=0.005)
 
 
@@ -213,13 +213,28 @@ def test_a_folder_in_optimums_layout_runs_without_a_manifest(task, tmp_path):
         taskzoo.export(folder, tmp_path / "again")
 
 
-@pytest.mark.parametrize("mode", ["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"])
-def test_pooling_beside_a_foreign_graph_is_the_exported_one(mode):
-    rows = taskzoo.Rows.of([[0] * 5, [0] * 3])
-    hidden, weights = np.random.default_rng(0).normal(size=(8, 4)).astype(np.float32), np.float32(rows.places > 0)
-    parts = zip(*(torch.from_numpy(each).split([5, 3]) for each in (hidden, weights)), strict=True)
-    expected = torch.cat([embedding_export._pool(mode, x[None], y[None]) for x, y in parts])
-    np.testing.assert_allclose(embedding_settings._pool(mode, hidden, weights[:, None], rows), expected, atol=1e-6)
+@pytest.mark.parametrize("mode", MODES.values())
+def test_pooling_is_sentence_transformers_own_in_torch_and_in_numpy(mode):
+    hidden = torch.randn(2, 5, 4, generator=torch.Generator().manual_seed(0))
+    mask = torch.tensor([[1, 1, 1, 1, 1], [1, 1, 1, 0, 0]])
+    expected = Pooling(4, mode)({"token_embeddings": hidden, "attention_mask": mask})["sentence_embedding"]
+    np.testing.assert_allclose(pool(torch, [mode], hidden, mask.float()), expected, atol=1e-6)
+    in_numpy = pool(np, [mode], hidden.numpy(), mask.float().numpy())
+    np.testing.assert_allclose(in_numpy, expected, atol=1e-6, strict=True)
+
+
+@pytest.mark.parametrize("target", ["onnx-portable", "tensorrt"])
+def test_a_full_disk_leaves_the_earlier_bundle(tmp_path, target):
+    resource = pytest.importorskip("resource")
+    folder = shutil.copytree(exported("ner", target, "fp32").path, tmp_path / "out")
+    before, limits = taskzoo.Bundle.open(folder), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, ((folder / "model.onnx.data").stat().st_size // 2, limits[1]))
+    try:
+        with pytest.raises(taskzoo.OutputError, match=r"Cannot write .*out.*Free some space"):
+            export(checkpoint("ner"), folder, target=target)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (taskzoo.Bundle.open(folder), list(tmp_path.iterdir())) == (before, [folder])
 
 
 def test_a_bundle_with_subfolders_is_replaced_but_not_with_a_strangers_file(tmp_path):

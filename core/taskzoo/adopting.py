@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from taskzoo.errors import ModelError
 from taskzoo.rows import Axis, Floats, Rows
-from taskzoo.source import Source
+from taskzoo.source import WEIGHT_FILES, Source
+from taskzoo.untrusted import WRONG_FORM
 
 if TYPE_CHECKING:
     from taskzoo.engine import Engine
@@ -37,10 +38,14 @@ class Adoption:
 
 def graph_of(source: Source) -> Path | None:
     """The ONNX graph of a model that has nothing else to run."""
-    if any(any(source.folder.glob(weights)) for weights in ("*.safetensors", "pytorch_model*.bin")):
+    if any(any(source.folder.glob(weights)) for weights in WEIGHT_FILES):
         return None
-    graphs = [*(source.folder / name for name in _GRAPHS), *sorted(source.folder.glob("*.onnx"))]
-    return next((path for path in graphs if path.is_file()), None)
+    usual = next((path for name in _GRAPHS if (path := source.folder / name).is_file()), None)
+    graphs = [usual] if usual else sorted(path for path in source.folder.glob("*.onnx") if path.is_file())
+    if len(graphs) > 1:
+        names = ", ".join(path.name for path in graphs)
+        raise ModelError(f"{source.name} has several graphs ({names}). Rename the one to run to {_GRAPHS[0]}.")
+    return graphs[0] if graphs else None
 
 
 def labels_in(config: Mapping[str, Any]) -> list[str]:
@@ -64,15 +69,21 @@ def adopt(
             f"{source.name} has only ONNX files, and the task '{plugin.name}' does not run another exporter's. "
             "Name the checkpoint that it was made from."
         )
-    if source.json(tokenizer.name) is None:
+    if not tokenizer.is_file():
         raise ModelError(f"{source.name} has no {tokenizer.name}. Save its fast tokenizer into the same folder.")
-    adoption: Adoption = plugin.task.adopt(source)
-    most = _position_limit(source)
+    try:
+        adoption: Adoption = plugin.task.adopt(source)
+        most, tokenizer_json = _position_limit(source), tokenizer.read_text("utf-8-sig")
+    except (OSError, *WRONG_FORM) as error:
+        raise ModelError(
+            f"The JSON files of {source.name} are not as transformers writes them ({type(error).__name__}: {error}). "
+            "Download or export it again."
+        ) from error
     limit = length_limit(max_length, most) if max_length else min(most, adoption.usual_length or most)
     engine: Engine = host.load("engine", ENGINE)(EngineRequest(graph, adoption.axis, limit, device, threads))
     if adoption.head is not None:
         engine = _Headed(engine, adoption.head)
-    return engine, TextEncoder(tokenizer.read_text("utf-8-sig"), limit), adoption.settings
+    return engine, TextEncoder(tokenizer_json, limit), adoption.settings
 
 
 def _position_limit(source: Source) -> int:

@@ -2,8 +2,10 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+import reprlib
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain, starmap
 from typing import Any
 
 import numpy as np
@@ -54,17 +56,40 @@ def plain(value: Any) -> Any:
 
 def to_rounding(expected: Sequence[Any], actual: Sequence[Any]) -> Measure:
     """Whether two runs gave the same observations, but for the rounding of floats."""
-    return Measure("largest difference", _difference(list(expected), list(actual)), ROUNDING, ideal=0.0)
+    largest = max(starmap(_difference, _parts(list(expected), list(actual))), default=0.0)
+    return Measure("largest difference", largest, ROUNDING, ideal=0.0)
+
+
+def furthest_apart(expected: Sequence[Any], actual: Sequence[Any]) -> tuple[int, str, str]:
+    """The index of the observations that differ most, and each side's part in that, for a message."""
+    parts = ((index, *pair) for index, each in enumerate(zip(expected, actual, strict=True)) for pair in _parts(*each))
+    index, a, b = max(parts, key=lambda part: _difference(*part[1:]))
+    return index, _shown(a), _shown(b)
+
+
+def _parts(a: Any, b: Any) -> Iterator[tuple[Any, Any]]:
+    """Pairs from inside two observations, as deep as their forms agree."""
+    if isinstance(a, Mapping) and isinstance(b, Mapping) and a.keys() == b.keys():
+        yield from chain.from_iterable(_parts(a[key], b[key]) for key in a)
+    elif isinstance(a, list | tuple) and isinstance(b, list | tuple) and len(a) == len(b):
+        yield from chain.from_iterable(map(_parts, a, b))
+    else:
+        yield a, b
 
 
 def _difference(a: Any, b: Any) -> float:
     if isinstance(a, np.ndarray | np.floating | float) or isinstance(b, np.ndarray | np.floating | float):
-        a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)
+        try:
+            a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)
+        except (OverflowError, TypeError, ValueError):  # the other is not numbers
+            return math.inf
         if a.shape != b.shape or not (np.isfinite(a).all() and np.isfinite(b).all()):
             return math.inf
         return float(np.abs(a - b).max(initial=0.0) / np.abs(a).max(initial=1.0))
-    if isinstance(a, Mapping) and isinstance(b, Mapping):
-        return _difference([a[key] for key in a], [b[key] for key in a]) if a.keys() == b.keys() else math.inf
-    if isinstance(a, list | tuple) and isinstance(b, list | tuple):
-        return max(map(_difference, a, b), default=0.0) if len(a) == len(b) else math.inf
-    return 0.0 if a == b else math.inf
+    return 0.0 if not isinstance(a, Mapping | list | tuple) and a == b else math.inf
+
+
+def _shown(part: Any) -> str:
+    if isinstance(part, np.ndarray):
+        return f"an array of {part.shape} that begins {part.ravel()[:3]}"
+    return f"{len(part)} values, {reprlib.repr(part)}" if isinstance(part, list | tuple) else reprlib.repr(part)

@@ -1,21 +1,42 @@
-"""Bundles on disk: the manifest, its checks, and the model card."""
+"""Bundles on disk: the manifest, and the checks of a folder against it."""
 
 import hashlib
 import json
+import math
+from contextlib import suppress
 from dataclasses import asdict, dataclass, fields
+from mmap import ACCESS_READ, mmap
 from pathlib import Path
-from typing import Any, Self, get_args, get_origin
+from stat import S_ISREG
+from typing import Any, Self, get_args
 
-from taskzoo.errors import BundleError, OutputError
-from taskzoo.publish import check_not_current
+from taskzoo.errors import BundleError, ModelError, OutputError
+from taskzoo.publish import check_not_current, unwritable
 from taskzoo.rows import Axis
+from taskzoo.untrusted import fits, stays_inside
 
 FORMAT_VERSION = 1
 MANIFEST = "taskzoo.json"
+GRAPH = "model.onnx"
+WEIGHTS = "model.onnx.data"
+LAYOUT = "layout.json"
+"""A GPU target's tensors and limits, so that its runner needs no ONNX library."""
 TOKENIZER = "tokenizer.json"
 PROBES = "probes.json"
 CARD = "README.md"
 
+_MANIFEST_FORM = {
+    **dict.fromkeys(("task", "target", "engine", "precision", "axis"), str),
+    "plugin": {"package": str, "version": str},
+    "source": {"name": str, "revision": str | None, "model": str},
+    "max_length": int,
+    "settings": dict,
+    "libraries": {str: str},
+    "gate": dict,
+    "files": {str: str},
+}
+_PROBES_FORM = {"inputs": list, "observations": list, "tolerance": float}
+_MAPPED_BYTES = 1 << 20
 _REMEDY = "Copy or export the bundle again."
 
 
@@ -63,34 +84,76 @@ class Bundle:
 
     @classmethod
     def open(cls, path: Path) -> Self:
-        """Read a bundle's manifest and check every file against it."""
-        manifest = _read_manifest(path)
+        """Read a bundle's manifest and check every file against it.
+
+        A listed file may be a link, as in the Hub's cache: with the right hash, it holds what its author had.
+        """
+        manifest = read_manifest(path)
+        read_by_name = [TOKENIZER, PROBES, *(name for name in (GRAPH, WEIGHTS, LAYOUT) if (path / name).exists())]
+        if unlisted := [name for name in read_by_name if name not in manifest.files]:
+            raise damaged(path / MANIFEST, f"it does not list {unlisted[0]}")
         for name, expected in manifest.files.items():
-            # The card is for people, who may edit it.
-            if name == CARD:
+            if name == CARD:  # which is for people, who may edit it
                 continue
             try:
-                actual = file_hash(path / name)
+                actual = _listed_hash(path / name)
             except OSError as error:
                 raise BundleError(f"Cannot read {path / name}: {error.strerror}. {_REMEDY}") from error
             if actual != expected:
-                raise BundleError(f"{path / name} is damaged: its hash is not the manifest's. {_REMEDY}")
+                raise damaged(path / name, "its hash is not the manifest's")
         return cls(path, manifest)
 
     @property
     def size_bytes(self) -> int:
         return sum((self.path / name).stat().st_size for name in self.manifest.files if name != CARD)
 
-    @property
-    def made_for_gpu(self) -> bool:
-        return "engine_checked_on" in self.manifest.gate
-
     def probes(self) -> Probes:
-        return Probes(**json.loads((self.path / PROBES).read_bytes()))
+        content = read_json(self.path / PROBES, _PROBES_FORM)
+        probes = Probes(**{name: content[name] for name in _PROBES_FORM})
+        if not (0 < len(probes.inputs) == len(probes.observations) and 0 < probes.tolerance < math.inf):
+            raise damaged(self.path / PROBES, "it needs some inputs, an answer for each, and a tolerance")
+        return probes
 
 
 def is_bundle(path: Path) -> bool:
-    return (path / MANIFEST).is_file()
+    try:
+        return (path / MANIFEST).is_file()
+    except OSError as error:
+        raise ModelError(f"Cannot look into {path}: {error.strerror}. Name a model that you may read.") from error
+
+
+def damaged(path: Path, fault: str) -> BundleError:
+    return BundleError(f"{path} is damaged: {fault}. {_REMEDY}")
+
+
+def read_json(path: Path, form: dict[str, Any]) -> dict[str, Any]:
+    """The object in one of a bundle's files, which must have these fields; see `fits`."""
+    try:
+        content: dict[str, Any] = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise BundleError(f"{path} cannot be read ({error}). {_REMEDY}") from error
+    _check_fields(path, content, form)
+    return content
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    if not is_bundle(folder):
+        raise BundleError(f"{folder} is not a bundle: it has no {MANIFEST}. Make one with `taskzoo export`.")
+    content = read_json(path, {"format_version": int})
+    if (version := content["format_version"]) > FORMAT_VERSION:
+        raise BundleError(
+            f"{folder} has bundle format {version}, and this taskzoo reads up to {FORMAT_VERSION}. Upgrade taskzoo."
+        )
+    _check_fields(path, content, _MANIFEST_FORM)
+    checksum = content.pop("checksum", None)
+    if content["axis"] not in get_args(Axis) or content["max_length"] < 1:
+        raise damaged(path, "its 'axis' or its 'max_length' is not valid")
+    if outside := [name for name in content["files"] if not stays_inside(name)]:
+        raise damaged(path, f"it lists {outside[0]!r}, which is outside the bundle")
+    if checksum != json_hash(content):
+        raise damaged(path, "it was changed after the export")
+    return Manifest(**{each.name: content[each.name] for each in fields(Manifest)})
 
 
 def files_in(folder: Path) -> list[Path]:
@@ -110,63 +173,17 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
 def check_replaceable(destination: Path) -> None:
     """Only an empty folder, or a bundle with nothing else in it, is ever replaced."""
     check_not_current(destination)
-    if not destination.exists():
-        return
-    if not destination.is_dir():
-        raise OutputError(f"{destination} is a file. Name a folder for the bundle.")
     try:
-        listed = {MANIFEST, *json.loads((destination / MANIFEST).read_bytes())["files"]}
-    except (OSError, ValueError, KeyError, TypeError):
-        listed = set()
-    # Only the bundle's own subfolders are entered, so a wrong path to a large tree is refused at once.
-    folders = {destination, *(destination / parent for name in listed for parent in Path(name).parents)}
-    found = (path for folder in folders if folder.is_dir() for path in folder.iterdir())
-    names = (path.relative_to(destination).as_posix() for path in found if not (path in folders and path.is_dir()))
-    if others := sorted(name for name in names if name not in listed):
+        if destination.exists() and not destination.is_dir():
+            raise OutputError(f"{destination} is a file. Name a folder for the bundle.")
+        others = _unlisted(destination)
+    except OSError as error:
+        raise unwritable(destination, error) from error
+    if others:
         raise OutputError(
             f"{destination} holds files that are not part of a bundle ({', '.join(others[:3])}), "
             "so it is not replaced. Choose another path, or move them away."
         )
-
-
-def model_card(manifest: Manifest) -> str:
-    measures = "\n".join(
-        f"| {each['name']} | {each['value']:.4g} | {each['limit']:.4g} |" for each in manifest.gate["measures"]
-    )
-    lineage = "".join(f"\n{line}\n" for line in lineage_lines(manifest))
-    return f"""# {manifest.source["name"]}, exported by taskzoo
-
-Task: {manifest.task}. Target: {manifest.target}. Precision: {manifest.precision}. Limit: {manifest.max_length} tokens.
-The source model's licence, intended use and limits apply.
-
-    taskzoo verify PATH
-    taskzoo run PATH --input FILE
-
-Agreement with the source in {manifest.gate["reference"]}, on {manifest.gate["samples"]} inputs:
-
-| Measure | Value | Limit |
-|---|---|---|
-{measures}
-{lineage}{engine_note(manifest)}"""
-
-
-def lineage_lines(manifest: Manifest) -> list[str]:
-    """For the export of a shrunk checkpoint, the whole loss from the original."""
-    from taskzoo.lineage import whole_loss_lines  # which loads models, and so needs this module
-
-    return whole_loss_lines(manifest.gate["original"]) if "original" in manifest.gate else []
-
-
-def engine_note(manifest: Manifest) -> str:
-    """For a bundle that is made for a GPU, whether its engine has run. Otherwise empty."""
-    if "engine_checked_on" not in manifest.gate:
-        return ""
-    if checked_on := manifest.gate["engine_checked_on"]:
-        return f"\nThe gate ran on the engine itself: {checked_on}.\n"
-    return (
-        "\nThe engine is unchecked: the gate ran the same graph on a CPU. On the GPU that will serve it, run "
-        "`taskzoo verify PATH --device cuda`. Loading it there makes the same check.\n"
-    )
 
 
 def json_hash(content: Any) -> str:
@@ -174,28 +191,31 @@ def json_hash(content: Any) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
-def _read_manifest(folder: Path) -> Manifest:
-    path = folder / MANIFEST
-    if not path.is_file():
-        raise BundleError(f"{folder} is not a bundle: it has no {MANIFEST}. Make one with `taskzoo export`.")
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise BundleError(f"{path} cannot be read ({error}). {_REMEDY}") from error
-    version = content.get("format_version") if isinstance(content, dict) else None
-    if not isinstance(version, int):
-        raise BundleError(f"{path} has no format version. {_REMEDY}")
-    if version > FORMAT_VERSION:
-        raise BundleError(
-            f"{folder} has bundle format {version}, and this taskzoo reads up to {FORMAT_VERSION}. Upgrade taskzoo."
-        )
-    checksum = content.pop("checksum", None)
-    for each in fields(Manifest):
-        value, kind = content.get(each.name), get_origin(each.type) or each.type
-        if not (isinstance(value, kind) if isinstance(kind, type) else value in get_args(each.type)):
-            raise BundleError(f"{path} is damaged: '{each.name}' is missing or not valid. {_REMEDY}")
-    if outside := [name for name in content["files"] if Path(name).anchor or ".." in Path(name).parts]:
-        raise BundleError(f"{path} lists '{outside[0]}', which is outside the bundle. {_REMEDY}")
-    if checksum != json_hash(content):
-        raise BundleError(f"{path} was changed after the export. {_REMEDY}")
-    return Manifest(**{each.name: content[each.name] for each in fields(Manifest)})
+def _listed_hash(path: Path) -> str | None:
+    """None for a pipe or a device, which might never end."""
+    status = path.stat()
+    if not S_ISREG(status.st_mode):
+        return None
+    if status.st_size < _MAPPED_BYTES:
+        return file_hash(path)
+    # In one call, which needs no GIL, so that imports go on meanwhile.
+    with path.open("rb") as file, mmap(file.fileno(), 0, access=ACCESS_READ) as content:
+        return hashlib.sha256(content).hexdigest()
+
+
+def _check_fields(path: Path, content: Any, form: dict[str, Any]) -> None:
+    if wrong := [name for name, each in form.items() if not fits(content, {name: each})]:
+        raise damaged(path, f"'{wrong[0]}' is missing or not valid")
+
+
+def _unlisted(folder: Path) -> list[str]:
+    """What a folder holds besides a bundle, which may be damaged or of a later format."""
+    listed = set()
+    if (folder / MANIFEST).is_file():
+        with suppress(BundleError):
+            listed = {MANIFEST, *filter(stays_inside, read_json(folder / MANIFEST, {"files": dict})["files"])}
+    # Only the bundle's own subfolders are entered, so a wrong path to a large tree is refused at once.
+    folders = {folder, *(folder / parent for name in listed for parent in Path(name).parents)}
+    found = (path for each in folders if each.is_dir() for path in each.iterdir())
+    names = (path.relative_to(folder).as_posix() for path in found if not (path in folders and path.is_dir()))
+    return sorted(name for name in names if name not in listed)

@@ -12,7 +12,8 @@ from typing import Any
 from taskzoo import bundle as bundles
 from taskzoo.adopting import graph_of
 from taskzoo.agreement import ROUNDING
-from taskzoo.bundle import Bundle, Manifest
+from taskzoo.bundle import CARD, PROBES, TOKENIZER, Bundle, Manifest
+from taskzoo.bundle_card import model_card
 from taskzoo.cpu import thread_count
 from taskzoo.data import Data
 from taskzoo.diagnosis import versions
@@ -56,32 +57,21 @@ def export(
     `device` is where the gate runs the candidates. By default that is the GPU if the target is made for one and its
     engine works here, and otherwise the CPU.
     """
-    if precision not in PRECISIONS:
-        raise InputError(f"No precision '{precision}'. Use one of {', '.join(PRECISIONS)}.")
-    if not 0 <= max_drop < 1:
-        raise InputError(f"max_drop is a share from 0 up to 1, such as 0.01 for 1%, not {max_drop}.")
-    if max_batch is not None and not 1 <= max_batch <= MAX_BATCH:
-        raise InputError(f"--max-batch must be between 1 and {MAX_BATCH}, not {max_batch}.")
+    _check_options(precision, max_drop, max_length, max_batch)
     check_device(device or "cpu")
-    destination = Path(output).expanduser()
+    destination, threads = Path(output).expanduser(), thread_count(threads)
     bundles.check_replaceable(destination)
     found = find(model, task)
-    source = found.stored
-    if not isinstance(source, Source):
-        raise ModelError(
-            f"{os.fspath(model)} is already a bundle. Export its source, {source.manifest.source['name']}."
-        )
-    if graph_of(source):
-        raise ModelError(f"{source.name} is already exported: it has ONNX files and no weights. Export its source.")
+    source = _exportable(model, found.stored)
+    calibration, own, labelled = _own_samples(found.plugin, data)
+    make_target = found.host.load("target", target)
+    for_gpu = getattr(make_target, "device", "cpu") == "cuda"
+    if max_batch and not for_gpu:
+        raise InputError(f"The target '{target}' takes batches of any size. Leave out --max-batch.")
     with staging(destination) as scratch:
-        calibration, own, labelled = _own_samples(found.plugin, data)
-        make_target = found.host.load("target", target)
-        for_gpu = getattr(make_target, "device", "cpu") == "cuda"
-        if max_batch and not for_gpu:
-            raise InputError(f"The target '{target}' takes batches of any size. Leave out --max-batch.")
         log.info("Loading %s", source.name)
         described = _describe(found.plugin, source, max_length, getattr(make_target, "usual_length", None))
-        search = Search(found, described, thread_count(threads), scratch)
+        search = Search(found, described, threads, scratch)
         source_model = search.model(search.engine("torch", None))
         samples = [*described.samples, *own]
         calibration = [each for each in (*described.calibration, *calibration) if each not in samples]
@@ -100,32 +90,22 @@ def export(
         on_gpu = device == "cuda" or (for_gpu and device is None)
         checked_on = search.use_gpu(writer, required=device == "cuda") if on_gpu else None
         log.info("Running %s on %d inputs", described.reference.name, len(samples))
-        gate = Gate(
-            samples,
-            described.reference.observe([source_model.pipeline.check(each) for each in samples]),
-            labelled,
-            max_drop,
-        )
+        expected = described.reference.observe([source_model.pipeline.check(each) for each in samples])
+        gate = Gate(samples, expected, labelled, max_drop)
         trials, best = search.run(writer, gate, precision, by_speed=not for_gpu)
         least = GPU_ROUNDING if for_gpu and best.candidate.precision != "fp32" else ROUNDING
         # The plugin's own samples: a user's data stays out of the bundle.
-        probes = record_probes(
-            source_model.pipeline, described.samples, gate.expected, best.verdict.observations, least
-        )
+        probes = record_probes(source_model.pipeline, described.samples, expected, best.verdict.observations, least)
         report = _report(described, gate, trials, best) | ({"engine_checked_on": checked_on} if for_gpu else {})
         if (source.folder / REPORT).is_file():
             published = search.model(search.engine(writer.engine, best.folder))
-            report["original"] = whole_loss(source, published, own, described.samples, labelled, thread_count(threads))
+            report["original"] = whole_loss(source, published, own, described.samples, labelled, threads)
 
         manifest = Manifest(
             format_version=bundles.FORMAT_VERSION,
             task=found.plugin.name,
             plugin={"package": found.plugin.package, "version": found.plugin.version},
-            source={
-                "name": source.name,
-                "revision": source.revision,
-                "model": source.name if source.revision else os.path.relpath(source.folder, destination),
-            },
+            source=_origin(source, destination),
             target=target,
             engine=writer.engine,
             precision=best.candidate.precision,
@@ -136,16 +116,49 @@ def export(
             gate=report,
             files={},
         )
-        (best.folder / bundles.TOKENIZER).write_text(described.tokenizer_json, "utf-8")
-        (best.folder / bundles.PROBES).write_text(json.dumps(probes), "utf-8")
-        (best.folder / bundles.CARD).write_text(bundles.model_card(manifest), "utf-8")
-        names = {path.relative_to(best.folder).as_posix(): path for path in bundles.files_in(best.folder)}
-        manifest = replace(manifest, files={name: bundles.file_hash(path) for name, path in names.items()})
-        bundles.write_manifest(best.folder, manifest)
+        texts = {TOKENIZER: described.tokenizer_json, PROBES: json.dumps(probes), CARD: model_card(manifest)}
+        manifest = _seal(best.folder, manifest, texts)
         publish(best.folder, destination, bundles.check_replaceable)
     bundle = Bundle(destination, manifest)
     found.plugin.manager.hook.exported(bundle=bundle, task=found.plugin.name)
     return bundle
+
+
+def _check_options(precision: str, max_drop: float, max_length: int | None, max_batch: int | None) -> None:
+    if precision not in PRECISIONS:
+        raise InputError(f"No precision '{precision}'. Use one of {', '.join(PRECISIONS)}.")
+    if not 0 <= max_drop < 1:
+        raise InputError(f"max_drop is a share from 0 up to 1, such as 0.01 for 1%, not {max_drop}.")
+    if max_length is not None and max_length < 1:
+        raise InputError(f"--max-length must be at least 1, not {max_length}.")
+    if max_batch is not None and not 1 <= max_batch <= MAX_BATCH:
+        raise InputError(f"--max-batch must be between 1 and {MAX_BATCH}, not {max_batch}.")
+
+
+def _exportable(model: ModelName, stored: Bundle | Source) -> Source:
+    if isinstance(stored, Bundle):
+        raise ModelError(
+            f"{os.fspath(model)} is already a bundle. Export its source, {stored.manifest.source['name']}."
+        )
+    if graph_of(stored):
+        raise ModelError(f"{stored.name} is already exported: it has ONNX files and no weights. Export its source.")
+    return stored
+
+
+def _origin(source: Source, destination: Path) -> dict[str, Any]:
+    """A folder is named by the way to it from the bundle, so that the two can move together."""
+    model = source.name if source.revision else os.path.relpath(source.folder.resolve(), destination.resolve())
+    return {"name": source.name, "revision": source.revision, "model": model}
+
+
+def _seal(folder: Path, manifest: Manifest, texts: dict[str, str]) -> Manifest:
+    """Add these files to a candidate's, and then the manifest that lists them all."""
+    for name, text in texts.items():
+        (folder / name).write_text(text, "utf-8")
+    files = {path.relative_to(folder).as_posix(): bundles.file_hash(path) for path in bundles.files_in(folder)}
+    manifest = replace(manifest, files=files)
+    bundles.write_manifest(folder, manifest)
+    return manifest
 
 
 def _describe(plugin: Plugin, source: Source, max_length: int | None, usual_length: int | None) -> Export:

@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from taskzoo.agreement import ROUNDING, Measure, plain, to_rounding
-from taskzoo.bundle import TOKENIZER, Bundle
-from taskzoo.errors import GateError
+from taskzoo.bundle import PROBES, TOKENIZER, Bundle, read_manifest
+from taskzoo.errors import BundleError, GateError, InputError
 from taskzoo.task import Pipeline
 from taskzoo.text import TextEncoder
+from taskzoo.untrusted import WRONG_FORM
 
 if TYPE_CHECKING:
     from taskzoo.model import Model, ModelName
-
-log = logging.getLogger("taskzoo")
 
 PROBE_COUNT = 12
 _NOISE_FACTOR = 3
@@ -43,12 +42,19 @@ def record_probes(
     }
 
 
-def verify(bundle: ModelName, *, device: str = "cpu", threads: int | None = None) -> list[Measure]:
-    """Check a bundle's files, and compare its answers here with those recorded at export."""
-    from taskzoo.model import find
+def verify(bundle: ModelName, *, device: str | None = None, threads: int | None = None) -> list[Measure]:
+    """Check a bundle's files, and compare its answers with those recorded at export; by default on its own device."""
+    from taskzoo.model import find  # which admits bundles, and so needs this module
 
-    opened = Bundle.open(Path(bundle).expanduser())
-    return compare(opened, find(opened).open(device, threads), device)
+    device = device_of(bundle, device)
+    found = find(bundle)
+    assert isinstance(found.stored, Bundle)
+    return compare(found.stored, found.open(device, threads), device)
+
+
+def device_of(bundle: ModelName, asked: str | None) -> str:
+    manifest = read_manifest(Path(bundle).expanduser())
+    return asked or manifest.device
 
 
 def admit(bundle: Bundle, model: Model, device: str) -> None:
@@ -57,8 +63,6 @@ def admit(bundle: Bundle, model: Model, device: str) -> None:
     A GPU's engine is made on the machine that runs it, so no check at export can speak for it.
     """
     if device == "cpu":
-        if bundle.made_for_gpu:
-            log.warning("%s is made for a GPU, and runs slowly on the CPU. Use --device cuda.", bundle.path)
         return
     if model.max_length != bundle.manifest.max_length:
         encoder = TextEncoder((bundle.path / TOKENIZER).read_text("utf-8"), bundle.manifest.max_length)
@@ -75,7 +79,7 @@ def refusal(path: ModelName, failures: Sequence[str], device: str) -> GateError:
     )
 
 
-def compare(bundle: Bundle, model: Model, device: str = "cpu") -> list[Measure]:
+def compare(bundle: Bundle, model: Model, device: str) -> list[Measure]:
     """How far a bundle's model is from the answers recorded at export."""
     measures = _compare_once(bundle, model)
     # On a GPU a shape's first run records a CUDA graph, and only later ones replay it.
@@ -86,9 +90,23 @@ def compare(bundle: Bundle, model: Model, device: str = "cpu") -> list[Measure]:
 
 def _compare_once(bundle: Bundle, model: Model) -> list[Measure]:
     probes = bundle.probes()
-    actual = [model.pipeline.condense(each) for each in model.observe(probes.inputs)]
+    with _in_the_plugins_form(bundle, InputError):
+        actual = [model.pipeline.condense(each) for each in model.observe(probes.inputs)]
     difference = replace(to_rounding(probes.observations, actual), limit=probes.tolerance)
     # The numbers come first: among so few probes, one near tie would fail a measure that counts answers.
     if difference.passed or bundle.manifest.precision == "fp32":
         return [difference]
-    return model.pipeline.agreement(probes.observations, actual)
+    with _in_the_plugins_form(bundle, *WRONG_FORM):
+        return model.pipeline.agreement(probes.observations, actual)
+
+
+@contextmanager
+def _in_the_plugins_form(bundle: Bundle, *faults: type[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except faults as error:
+        plugin = bundle.manifest.plugin
+        raise BundleError(
+            f"{bundle.path / PROBES} is not in the form that its task now takes ({error}). "
+            f"Install {plugin['package']} {plugin['version']}, which wrote it, or export the bundle again."
+        ) from error

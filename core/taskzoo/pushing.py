@@ -4,8 +4,8 @@ import logging
 import os
 from pathlib import Path
 
-from taskzoo.bundle import MANIFEST, Bundle, is_bundle
-from taskzoo.errors import InputError, ModelError, OutputError
+from taskzoo.bundle import CARD, MANIFEST, Bundle, file_hash, is_bundle
+from taskzoo.errors import BundleError, InputError, ModelError, OutputError
 from taskzoo.fitting.unfinished import MODEL_FILES
 
 log = logging.getLogger("taskzoo")
@@ -64,7 +64,11 @@ def push(
 def _files(path: Path) -> list[str]:
     """A bundle is checked first, and gives only the files that it lists."""
     if is_bundle(path):
-        return [MANIFEST, *Bundle.open(path).manifest.files]
+        files, card = Bundle.open(path).manifest.files, path / CARD
+        # No hash speaks for a card that was edited, so a link in its place could send any file of this machine.
+        if card.is_symlink() and not (card.is_file() and file_hash(card) == files.get(CARD)):
+            raise BundleError(f"{card} is a link to another file than the bundle's card. Remove it, or copy the file.")
+        return [MANIFEST, *(name for name in files if name != CARD or card.is_file())]
     if not any((path / name).is_file() for name in MODEL_FILES):
         raise ModelError(f"{path} is not the folder of a checkpoint, a bundle or a tokenizer. Name one of those.")
     found = (each.relative_to(path) for each in sorted(path.rglob("*")) if each.is_file())

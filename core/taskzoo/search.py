@@ -1,11 +1,13 @@
 """Tries a target's candidates against the gate, and picks the one to publish."""
 
 import logging
+import reprlib
 import shutil
 import statistics
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from taskzoo.agreement import furthest_apart, to_rounding
 from taskzoo.bundle import files_in
 from taskzoo.engine import Candidate, Engine, EngineRequest, Target
 from taskzoo.errors import GateError, TaskzooError
@@ -56,10 +58,7 @@ class Search:
         """Every candidate tried, and the one to publish: the fastest, or without `by_speed` the lowest precision."""
         exact = self._try(target, next(target.candidates("fp32")), gate, 0)
         if not exact.verdict.passed:
-            raise GateError(
-                f"The fp32 export does not match {self._described.reference.name}: {exact.verdict.failures}. "
-                "Nothing was published. The model does something that its trace or its task's pipeline does not."
-            )
+            raise self._mismatch(gate, exact.verdict)
         trials = [exact]
         for lower in target.automatic if precision == "auto" else {precision} - {"fp32"}:
             for candidate in target.candidates(lower):
@@ -75,6 +74,16 @@ class Search:
                 "Nothing was published. Use --precision auto."
             )
         return trials, max(eligible, key=lambda trial: trial.verdict.items_per_s) if by_speed else eligible[-1]
+
+    def _mismatch(self, gate: Gate, verdict: Verdict) -> GateError:
+        reference, example = self._described.reference.name, ""
+        if verdict.observations and not to_rounding(gate.expected, verdict.observations).passed:
+            index, expected, actual = furthest_apart(gate.expected, verdict.observations)
+            example = f"For {reprlib.repr(gate.samples[index])}, {reference} gives {expected} and the export {actual}. "
+        return GateError(
+            f"The fp32 export does not match {reference}: {verdict.failures}. {example}"
+            "Nothing was published. The model does something that its trace or its task's pipeline does not."
+        )
 
     def _race(self, target: Target, gate: Gate, exact: Trial, lower: Trial) -> tuple[Trial, Trial]:
         """Settle a close result by timing the two in turns. One round is enough if it bears the gate's order out."""

@@ -18,9 +18,10 @@ from taskzoo.zoo import ZooModel
 
 log = logging.getLogger("taskzoo")
 
+WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")
+"""Patterns, the better first."""
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "[0-9]*_*/pytorch_model.bin"]
 _OTHER_RUNTIMES = ["onnx/*", "openvino/*", "coreml/*"]
-_WEIGHTS = ["*.safetensors", "pytorch_model*.bin"]
 _OPTIMUM_GRAPH = ["model.onnx*", "onnx/model.onnx*"]
 _trusting = ContextVar("trusting", default=False)
 
@@ -158,7 +159,7 @@ def _download(repo_id: str) -> Path:
 
     small = [*_SMALL_FILES, *(["*.py"] if _trusting.get() else [])]
     try:
-        for weights in _WEIGHTS:
+        for weights in WEIGHT_FILES:
             folder = Path(snapshot_download(repo_id, allow_patterns=[*small, weights], ignore_patterns=_OTHER_RUNTIMES))
             if any(folder.glob(weights)):
                 return folder

@@ -3,6 +3,9 @@
 from pathlib import PureWindowsPath
 from typing import Any
 
+WRONG_FORM = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+"""What code raises when a JSON value is not of the form that it expects."""
+
 
 def fits(value: Any, form: Any) -> bool:
     """Whether a JSON value has a form: a type, `[form]` for a list, `{str: form}` for any keys, or `{key: form}`.

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from taskzoo import Candidate, InputError, Network, TargetRequest, needs_extra
+from taskzoo.bundle import LAYOUT
 
 with needs_extra("export", "Exporting"):
     import onnx_ir as ir
@@ -16,9 +17,6 @@ with needs_extra("export", "Exporting"):
     from taskzoo_export.standard.half import HALF
     from taskzoo_export.standard.past import read_from_pool
     from taskzoo_export.standard.spelling import finish, spell_out, split_heads, width_of
-
-LAYOUT = "layout.json"
-"""Tells the runner the graph's tensors and limits, so that it needs no ONNX library."""
 
 
 class _GpuTarget(ABC):

@@ -7,6 +7,8 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from taskzoo.bundle import GRAPH, WEIGHTS
+
 RUNTIME_DOMAIN = "com.microsoft"
 
 
@@ -33,6 +35,15 @@ def input_of(node: ir.Node, index: int = 0) -> ir.Value:
     return value
 
 
+def tied_lookup(graph: ir.Graph, weight: NDArray[Any]) -> ir.Node | None:
+    """The lookup of word embeddings, if its table is a product's `weight`, transposed."""
+    for node in graph.inputs[0].consumers():
+        table = constant_of(node.inputs[0]) if node.op_type == "Gather" else None
+        if table is not None and np.array_equal(table.T, weight):
+            return node
+    return None
+
+
 def replace(old: ir.Value, new: ir.Value) -> None:
     """Make every reader of `old` read `new`."""
     new.shape, new.type = new.shape or old.shape, new.type or old.type
@@ -49,7 +60,7 @@ def add_input(graph: ir.Graph, name: str, dtype: ir.DataType, shape: list[Any]) 
 
 def save(model: ir.Model, folder: Path) -> None:
     # Weights always go to a file of their own: protobuf stops at 2 GB, and the runtime can map the file.
-    ir.save(model, folder / "model.onnx", external_data="model.onnx.data")
+    ir.save(model, folder / GRAPH, external_data=WEIGHTS)
 
 
 class Builder:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 
 from taskzoo import Candidate, TargetRequest, needs_extra
@@ -15,7 +16,8 @@ with needs_extra("export", "Exporting"):
     from taskzoo_export.graph import save
     from taskzoo_export.lower import lower
     from taskzoo_export.passes import simplify
-    from taskzoo_export.plan import MAX_INT8_CANDIDATES, choices, ladder
+    from taskzoo_export.plan import choices, int8_plans
+    from taskzoo_export.shrink.compact import compacted
     from taskzoo_export.stepwise import lower_decoder, priced, weighing_by_kl
     from taskzoo_export.trace import trace
 
@@ -27,7 +29,7 @@ class OnnxTarget:
     automatic = ("int8",)
 
     def __init__(self, request: TargetRequest) -> None:
-        self._request = request
+        self._request = request = replace(request, network=compacted(request.network))
         self._template = trace(request.network, request.max_length)
         self._products = simplify(self._template)
         self._causal, self._lower = request.network.causal, lower
@@ -46,16 +48,11 @@ class OnnxTarget:
         products = self._products
         with weighing_by_kl(self._request.network.head) if self._causal else nullcontext():
             found = measure_products(self._request, products)
-        options = [choices(product, each) for product, each in zip(products, found, strict=True)]
+        options = list(map(choices, products, found))
         if self._causal:
             options = priced(self._template, products, options)
-        plans = ladder(options, base_cost=sum(product.weight.size for product in products))
-        for _, plan in zip(range(MAX_INT8_CANDIDATES), plans, strict=False):
-            schemes = [
-                (choice.scheme, each[0].sample.mean(0)) if choice.scheme else None
-                for choice, each in zip(plan, found, strict=True)
-            ]
-            kinds = ["fp32" if not x.scheme else "fixed" if x.scheme.step else "per token" for x in plan]
+        for schemes in int8_plans(products, found, options):
+            kinds = ["fp32" if not each else "fixed" if each[0].step else "per token" for each in schemes]
             detail = ", ".join(
                 f"{kinds.count(kind)} {kind}" for kind in ("fixed", "per token", "fp32") if kind in kinds
             )

@@ -1,22 +1,21 @@
 """The files beside a portable graph by which transformers, Optimum and sentence-transformers open its folder."""
 
 import json
-import shutil
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save
 
 from taskzoo import Source
 from taskzoo.pretrained import loading
 
 
 def write_optimum_files(source: Source, max_length: int, folder: Path) -> None:
-    modules = source.json("modules.json")
+    modules = source.modules
     backbone = Path(modules[0]["path"] if modules else "")
-    config = source.json(str(backbone / "config.json"))
+    config = source.mapping(str(backbone / "config.json"))
     # The first may be a path on this machine, and the second names code that the graph has replaced.
     _write(folder / "config.json", {x: y for x, y in config.items() if x not in ("_name_or_path", "auto_map")})
     _write(folder / "tokenizer_config.json", _tokenizer_config(source, backbone, max_length))
@@ -29,11 +28,11 @@ def write_optimum_files(source: Source, max_length: int, folder: Path) -> None:
         path = f"{number}_{kind}" if number else ""
         listed.append({**module, "path": path, "type": f"sentence_transformers.models.{kind}"})
         if number:
-            _copy_module(source.folder / module["path"], folder / path)
+            _copy_module(source, Path(module["path"]), folder / path)
     _write(folder / "modules.json", listed)
-    own = source.json(str(backbone / "sentence_bert_config.json")) or {}
+    own = source.mapping(str(backbone / "sentence_bert_config.json"))
     _write(folder / "sentence_bert_config.json", {**own, "max_seq_length": max_length})
-    if stated := source.json("config_sentence_transformers.json"):
+    if stated := source.mapping("config_sentence_transformers.json"):
         _write(folder / "config_sentence_transformers.json", stated)
 
 
@@ -55,15 +54,18 @@ def _tokenizer_config(source: Source, backbone: Path, max_length: int) -> dict[s
     }
 
 
-def _copy_module(module: Path, destination: Path) -> None:
-    for name in ("config.json", "model.safetensors", "pytorch_model.bin"):
-        if (module / name).is_file():
-            destination.mkdir(exist_ok=True)
-            if name == "pytorch_model.bin":  # nothing in a bundle is pickled
-                save_file(torch.load(module / name, "cpu", weights_only=True), destination / "model.safetensors")
-            else:
-                shutil.copyfile(module / name, destination / name)
+def _copy_module(source: Source, module: Path, destination: Path) -> None:
+    """Its files are read and written anew, so that nothing pickled, and no other file behind a link, gets in."""
+    if config := source.mapping(str(module / "config.json")):
+        _write(destination / "config.json", config)
+    safe, pickled = (source.folder / module / name for name in ("model.safetensors", "pytorch_model.bin"))
+    if safe.is_file() or pickled.is_file():
+        with loading(source):
+            weights = load_file(safe) if safe.is_file() else torch.load(pickled, "cpu", weights_only=True)
+        destination.mkdir(exist_ok=True)
+        (destination / safe.name).write_bytes(save(weights))
 
 
 def _write(path: Path, content: Any) -> None:
+    path.parent.mkdir(exist_ok=True)
     path.write_text(json.dumps(content, indent=1), "utf-8")

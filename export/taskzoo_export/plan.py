@@ -11,11 +11,11 @@ from torch import Tensor
 from taskzoo_export.calibrate import Statistics
 from taskzoo_export.passes import Product
 
-MAX_INT8_CANDIDATES = 9
-"""The most plans of a `ladder` that a target offers the gate."""
 GELU_FLOOR = 0.171
 """GELU is never below minus this."""
 
+_MOST_PLANS = 9
+"""Of a `ladder`, that the gate is offered."""
 _BOUNDED = ("LayerNormalization", "RMSNormalization", "Attention")
 """A norm's output is bounded whatever the text, and attention only averages projections of one. Elsewhere a
 fixed scale slips on text unlike the calibration's."""
@@ -44,6 +44,10 @@ class Scheme:
     step: float | None
     """The fixed scale, or None for a scale per token. Neither depends on the rest of the batch."""
     zero_point: int
+
+
+Schemes = Sequence[tuple[Scheme, Tensor] | None]
+"""For each product that is in int8, its scheme and the mean of its input."""
 
 
 @dataclass(frozen=True)
@@ -97,6 +101,14 @@ def symmetric_choices(product: Product, statistics: Sequence[Statistics]) -> lis
     tried = (model.best(shifted=True, smoothed=smoothed, fixed=True) for smoothed in (False, True))
     noise, scheme = min(tried, key=lambda each: each[0])
     return [in_float, Choice(scheme, 0.0, noise)] if math.isfinite(noise) else [in_float]
+
+
+def int8_plans(
+    products: Sequence[Product], statistics: Sequence[Sequence[Statistics]], options: Sequence[Sequence[Choice]]
+) -> Iterator[Schemes]:
+    """The first rungs of the `ladder`, in the form that a graph is written from."""
+    for plan in itertools.islice(ladder(options, sum(each.weight.size for each in products)), _MOST_PLANS):
+        yield [(x.scheme, y[0].sample.mean(0)) if x.scheme else None for x, y in zip(plan, statistics, strict=True)]
 
 
 def ladder(options: Sequence[Sequence[Choice]], base_cost: float) -> Iterator[list[Choice]]:

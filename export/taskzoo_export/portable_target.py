@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from taskzoo import Candidate, TargetRequest, needs_extra
+from taskzoo.bundle import GRAPH
 
 with needs_extra("export", "Exporting"):
     import numpy as np
@@ -98,7 +99,7 @@ def _save_checked(model: ir.Model, folder: Path, opset: int, ir_version: int) ->
     model.opset_imports.clear()
     model.opset_imports[""], model.ir_version = opset, ir_version
     save(model, folder)
-    onnx.checker.check_model(folder / "model.onnx", full_check=True)
+    onnx.checker.check_model(folder / GRAPH, full_check=True)
 
 
 def _make_optional(extra: ir.Value, size: ir.Value, build: Builder) -> None:

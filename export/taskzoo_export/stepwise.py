@@ -13,10 +13,10 @@ import onnx_ir as ir
 from torch import Tensor, nn
 
 from taskzoo import Floats
-from taskzoo_export.graph import RUNTIME_DOMAIN, Builder, constant_of, input_of, producer, replace
+from taskzoo_export.graph import RUNTIME_DOMAIN, Builder, constant_of, input_of, producer, replace, tied_lookup
 from taskzoo_export.lower import lower, quantise
 from taskzoo_export.passes import PRODUCT, Product, tidy
-from taskzoo_export.plan import GELU_FLOOR, Choice, Scheme
+from taskzoo_export.plan import GELU_FLOOR, Choice, Scheme, Schemes
 
 _NODE_BYTES = 50_000
 """A small node takes about 2.5 us, in which this many bytes of weights could be read."""
@@ -60,28 +60,20 @@ def lower_decoder(
     template: ir.Model,
     products: Sequence[Product],
     precision: str,
-    schemes: Sequence[tuple[Scheme, Tensor] | None] = (),
+    schemes: Schemes = (),
 ) -> ir.Model:
     """As `lower`. A head that shares its weights with the embedding table shares them here too."""
     model, products = template.clone(), list(products)
     # Last first, since a product's smoothing may be folded into the columns of an earlier one.
     for node in reversed([node for node in model.graph if node.op_type == PRODUCT]):
         index = node.attributes["index"].as_int()
-        build, lookup = Builder(node), _tied_lookup(model.graph, products[index])
+        build, lookup = Builder(node), tied_lookup(model.graph, products[index].weight)
         if schemes and (scheme := schemes[index]):
             replace(node.outputs[0], _in_int8(build, input_of(node), products, index, *scheme, lookup))
         elif lookup is not None:
             replace(node.outputs[0], _tied_floats(build, input_of(node), products[index], lookup, precision))
     tidy(model)
     return lower(model, products, precision)
-
-
-def _tied_lookup(graph: ir.Graph, product: Product) -> ir.Node | None:
-    for node in graph.inputs[0].consumers():
-        table = constant_of(node.inputs[0]) if node.op_type == "Gather" else None
-        if table is not None and np.array_equal(table.T, product.weight):
-            return node
-    return None
 
 
 def _tied_floats(build: Builder, x: ir.Value, product: Product, lookup: ir.Node, precision: str) -> ir.Value:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from taskzoo import Engine, EngineRequest, Floats, Ints, ModelError, Rows, assemble
+from taskzoo.bundle import GRAPH
 from taskzoo.padding import padded, within_tokens
 from taskzoo_serving.onnxruntime_session import open_session, reporting, runtime
 from taskzoo_serving.paged_decoder import Move, PagedDecoder
@@ -22,7 +23,7 @@ _SMALL_TOKENS = {"cpu": 32, "cuda": 1024}
 class _Entry:
     def __call__(self, request: EngineRequest) -> Engine:
         assert isinstance(request.network, Path)
-        graph = request.network / "model.onnx" if request.network.is_dir() else request.network
+        graph = request.network / GRAPH if request.network.is_dir() else request.network
         session = open_session(graph, request.device, request.threads)
         if any(each.name.startswith(_PAST) for each in session.get_inputs()):
             return PagedDecoder(_PastAsInputs(session, request.device))

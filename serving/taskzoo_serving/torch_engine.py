@@ -2,6 +2,7 @@
 
 from taskzoo import (
     Batch,
+    BundleError,
     DeviceError,
     Engine,
     EngineRequest,
@@ -24,7 +25,8 @@ MAX_BATCH_TOKENS = 2048
 
 
 def open_engine(request: EngineRequest) -> Engine:
-    assert isinstance(request.network, Network)
+    if not isinstance(request.network, Network):
+        raise BundleError(f"{request.network} names the engine 'torch', which runs only checkpoints. Export it again.")
     set_up_torch(request.device, request.threads)
     if request.network.causal:
         from taskzoo_serving.torch_decoder import TorchDecoder

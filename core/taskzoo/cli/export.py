@@ -42,7 +42,7 @@ def export(
 ) -> None:
     """Export a model to a bundle, if it still gives the same answers."""
     from taskzoo import exporting
-    from taskzoo.bundle import engine_note, lineage_lines
+    from taskzoo.bundle_card import notes
     from taskzoo.data import Data
 
     bundle = exporting.export(model, output, data=Data.of(data, columns) if data else None, **settings)
@@ -58,23 +58,21 @@ def export(
             f"{each['items_per_s']:.1f}",
             f"{each['size_bytes'] / 1e6:.0f}",
             "\n".join(map(_measure, each["measures"])),
-            "published"
-            if each["published"]
-            else "passed"
-            if bundle.made_for_gpu and each["passed"]
-            else "slower"
-            if each["passed"]
-            else "refused",
+            _result(each, by_speed=manifest.device == "cpu" and settings["precision"] == "auto"),
         )
         for each in manifest.gate["candidates"]
     ]
     against = f"Against {manifest.gate['reference']}, on {manifest.gate['samples']} inputs"
     common.show_table(("Candidate", "Inputs/s", "MB", against, "Result"), rows)
-    for line in lineage_lines(manifest):
-        click.echo(line)
-    click.echo(
-        f"Wrote {bundle.path} ({manifest.task}, {manifest.precision}).{engine_note(manifest).rstrip()}", err=True
-    )
+    for note in notes(manifest):
+        click.echo(note)
+    click.echo(f"Wrote {bundle.path} ({manifest.task}, {manifest.precision}).", err=True)
+
+
+def _result(candidate: dict[str, Any], by_speed: bool) -> str:
+    if candidate["published"]:
+        return "published"
+    return "refused" if not candidate["passed"] else "slower" if by_speed else "passed"
 
 
 def _measure(measure: dict[str, Any]) -> str:

@@ -10,13 +10,14 @@ from taskzoo.cli import common
 @common.device_flag
 @common.threads_flag
 @common.json_flag
-def verify(bundle: str, device: str, threads: int | None, as_json: bool) -> None:
+def verify(bundle: str, device: str | None, threads: int | None, as_json: bool) -> None:
     """Check that a bundle is whole and gives its recorded answers on this machine.
 
-    With --device cuda, a TensorRT bundle's engine is built and cached first.
+    A bundle that is made for a GPU is checked on the GPU. A TensorRT engine is built and cached first.
     """
     from taskzoo import probes
 
+    device = probes.device_of(bundle, device)
     measures = probes.verify(bundle, device=device, threads=threads)
     failures = [str(each) for each in measures if not each.passed]
     if as_json:

@@ -1,10 +1,9 @@
 """One trace of a network, and its graph in each precision."""
 
+import dataclasses
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
 
 import numpy as np
 import onnx_ir as ir
@@ -12,10 +11,11 @@ from torch import Tensor
 
 from taskzoo import Floats, InputError, Measure, TargetRequest
 from taskzoo_export.calibrate import measure_products
-from taskzoo_export.graph import Builder, input_of, replace
+from taskzoo_export.graph import Builder, input_of, replace, tied_lookup
 from taskzoo_export.lower import quantise
 from taskzoo_export.passes import PRODUCT, Product, simplify, tidy
-from taskzoo_export.plan import MAX_INT8_CANDIDATES, Scheme, ladder, symmetric_choices
+from taskzoo_export.plan import Scheme, Schemes, int8_plans, symmetric_choices
+from taskzoo_export.shrink.compact import compacted
 from taskzoo_export.standard import half, overflow
 from taskzoo_export.standard.past import mask_causally
 from taskzoo_export.trace import trace
@@ -23,10 +23,7 @@ from taskzoo_export.trace import trace
 log = logging.getLogger("taskzoo")
 
 
-_Schemes = Sequence[tuple[Scheme, Tensor] | None]
-
-
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Variant:
     model: ir.Model
     """It takes what `trace` does, and `attention_mask`. Its inputs and outputs are never in fp16."""
@@ -39,6 +36,7 @@ class StandardGraph:
         """With `half_norms`, a norm may read and write fp16. Its statistics are in fp32 either way."""
         if request.precision == "int8" and request.network.causal:
             raise InputError("This target has no int8 for a decoder. Use --precision fp16, or --target onnx.")
+        request = dataclasses.replace(request, network=compacted(request.network))
         self._request, self._half_norms = request, half_norms
         self._template = trace(request.network, request.max_length, padded=True)
         self._products = simplify(self._template)
@@ -66,8 +64,7 @@ class StandardGraph:
         log.info("Calibrating")
         found = measure_products(self._request, self._products)
         options = list(map(symmetric_choices, self._products, found))
-        for plan in islice(ladder(options, sum(each.weight.size for each in self._products)), MAX_INT8_CANDIDATES):
-            schemes = [(x.scheme, y[0].sample.mean(0)) if x.scheme else None for x, y in zip(plan, found, strict=True)]
+        for schemes in int8_plans(self._products, found, options):
             variant = self._halved(self._lowered(schemes), spare=True)
             count = sum(each is not None for each in schemes)
             yield Variant(variant.model, f"({count} of {len(schemes)} products)", variant.measures)
@@ -89,7 +86,7 @@ class StandardGraph:
         half.convert(model, plan)
         return Variant(model, detail, [measure])
 
-    def _lowered(self, schemes: _Schemes = ()) -> ir.Model:
+    def _lowered(self, schemes: Schemes = ()) -> ir.Model:
         model = self._template.clone()
         for node in [node for node in model.graph if node.op_type == PRODUCT]:
             index, build = node.attributes["index"].as_int(), Builder(node)
@@ -110,10 +107,8 @@ class StandardGraph:
 def _exact(build: Builder, x: ir.Value, product: Product) -> tuple[ir.Value, Floats | None]:
     """`x @ weight`, and the bias. A head that shares its weights with the embedding table shares them here too."""
     assert x.graph is not None
-    for lookup in x.graph.inputs[0].consumers() if x.shape is not None and len(x.shape) == 2 else ():
-        table = input_of(lookup).const_value if lookup.op_type == "Gather" else None
-        if table is not None and np.array_equal(table.numpy().T, product.weight):
-            return build("Gemm", x, lookup.inputs[0], transB=1), product.bias
+    if x.shape is not None and len(x.shape) == 2 and (lookup := tied_lookup(x.graph, product.weight)):
+        return build("Gemm", x, lookup.inputs[0], transB=1), product.bias
     return build("MatMul", x, product.weight), product.bias
 
 

@@ -10,9 +10,22 @@ from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
+import torch
 
-from taskzoo import Axis, Batch, Engine, Floats, Ints, Measure, Rows, assemble, equal_length_batches, needs_extra
-from taskzoo.cpu import thread_count
+from taskzoo import (
+    Axis,
+    Batch,
+    Engine,
+    Floats,
+    Ints,
+    Measure,
+    OutputError,
+    Rows,
+    assemble,
+    equal_length_batches,
+    needs_extra,
+)
+from taskzoo.bundle import GRAPH
 from taskzoo_export.graph import Builder, save
 from taskzoo_export.standard.half import FLOAT, LARGEST, Plan, scores_name
 from taskzoo_export.standard.spelling import finish
@@ -39,7 +52,13 @@ def peaks(model: ir.Model, axis: Axis, rehearse: Callable[[Engine], object]) -> 
     graph.outputs.append(joined)
     finish(model)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        save(model, Path(folder))
+        try:
+            save(model, Path(folder))
+        except OSError as error:
+            raise OutputError(
+                f"Cannot write a copy of the graph into {folder}: {error.strerror or error}. Free some space there, "
+                "or name another folder in TMPDIR."
+            ) from error
         watcher = _Watcher(Path(folder), axis, len(tops))
         rehearse(watcher)
     return dict(zip(tops, watcher.peaks.tolist(), strict=True))
@@ -61,10 +80,11 @@ class _Watcher:
 
         options = ort.SessionOptions()
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
-        options.intra_op_num_threads, options.log_severity_level = thread_count(), 3
+        # The export has given PyTorch the user's --threads.
+        options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
         # This is the graph's own order, in which each watch follows its value, so that no value is kept for long.
         options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
-        self._session = ort.InferenceSession(folder / "model.onnx", options, ["CPUExecutionProvider"])
+        self._session = ort.InferenceSession(folder / GRAPH, options, ["CPUExecutionProvider"])
         self._axis = axis
         self.peaks = np.zeros(count, np.float32)
 

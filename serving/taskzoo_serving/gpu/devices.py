@@ -19,6 +19,8 @@ from taskzoo import DeviceError, needs_extra
 T = TypeVar("T")
 Launch = Callable[[], object]
 
+_SMALLER = "Export with a lower --max-batch or --max-length."
+
 
 class Memory:
     """It is freed with this object."""
@@ -71,7 +73,10 @@ class Host(Device):
             return work()
 
     def allocate(self, size_bytes: int, on_host: bool = False) -> Memory:
-        array = np.empty(size_bytes, np.uint8)
+        try:
+            array = np.empty(size_bytes, np.uint8)
+        except (MemoryError, ValueError):  # the second is for a size that no machine has
+            raise DeviceError(f"There is no room for a buffer of {size_bytes:,} bytes. {_SMALLER}") from None
         return Memory(array.ctypes.data, size_bytes, [array].clear)
 
     def copy(self, destination: int, source: int, size_bytes: int) -> None:
@@ -167,7 +172,7 @@ class Cuda(Device):
         if status != self._api.cudaError_t.cudaSuccess:
             self._api.cudaGetLastError()  # so that the next caller is not blamed
             full = status == self._api.cudaError_t.cudaErrorMemoryAllocation
-            remedy = "Export with a lower --max-batch or --max-length." if full else "Run `taskzoo doctor`."
+            remedy = _SMALLER if full else "Run `taskzoo doctor`."
             raise DeviceError(f"{name} gave {status.name}. {remedy}")
         return results[0] if results else None
 
@@ -181,7 +186,7 @@ def _settle(future: Future[T], work: Callable[[], T]) -> None:
 
 def cuda(extra: str) -> Cuda:
     """The process's one `Cuda`. `extra` is what to install if the bindings are missing."""
-    with needs_extra(extra, "Running on a GPU"):
+    with needs_extra(extra, "Running on a GPU, rather than with --device cpu,"):
         from cuda.bindings import runtime
 
     return _only(runtime)

@@ -1,14 +1,13 @@
 """Built engines on disk, by GPU, library and graph."""
 
 import hashlib
-import json
 import logging
 import os
 import re
 from pathlib import Path
 
 from taskzoo import OutputError
-from taskzoo.bundle import file_hash
+from taskzoo.bundle import GRAPH, WEIGHTS, file_hash, json_hash
 from taskzoo.publish import staged_file
 from taskzoo_serving.gpu.layout import Layout
 
@@ -26,8 +25,8 @@ def cache_folder() -> Path:
 
 def graph_key(folder: Path, layout: Layout) -> str:
     """The same wherever the bundle lies, and another for other weights or limits."""
-    hashes = [file_hash(path) for path in sorted(folder.glob("model.onnx*"))]
-    return hashlib.sha256(json.dumps([_RECIPE, hashes, layout.profiles]).encode()).hexdigest()[:32]
+    hashes = [file_hash(folder / name) for name in (GRAPH, WEIGHTS)]
+    return json_hash([_RECIPE, hashes, layout.profiles])[:32]
 
 
 class EngineCache:
@@ -51,4 +50,4 @@ class EngineCache:
             with staged_file(self.folder / name) as path, path.open("wb") as file:
                 file.writelines([hashlib.sha256(content).digest(), content])
         except OutputError as error:
-            log.warning("%s The next load will build it again; TASKZOO_ENGINE_CACHE names the folder.", error)
+            log.warning("The next load may have to build again. %s TASKZOO_ENGINE_CACHE names the folder.", error)

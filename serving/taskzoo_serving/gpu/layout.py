@@ -1,6 +1,5 @@
 """A GPU bundle's tensors, and the shapes that they may take."""
 
-import json
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from taskzoo import ModelError
+from taskzoo.bundle import LAYOUT, damaged, read_json
 from taskzoo.decoder import CHUNK_TOKENS
 from taskzoo_serving.paged_decoder import PAGE_TOKENS
 
@@ -27,6 +27,9 @@ _POSITIONS = 256
 """A position's output may be as wide as a vocabulary."""
 _MOST_ELEMENTS = 2**31 - 1
 """In one tensor. Kernels count them in 32 bits."""
+_DTYPES = ("int64", "float16", "float32")
+_TENSORS = {str: {"dtype": str, "shape": [int | str]}}
+_FORM = {"inputs": _TENSORS, "outputs": _TENSORS, "max_length": int, "max_batch": int | None, "table_sizes": {str: int}}
 
 
 def round_up(size: int, least: int) -> int:
@@ -45,6 +48,17 @@ class Tensor:
 
     def size_bytes(self, sizes: Sizes) -> int:
         return math.prod(self.sized(sizes)) * np.dtype(self.dtype).itemsize
+
+    def is_over(self, axes: set[str]) -> bool:
+        return self.dtype in _DTYPES and all(each > 0 if isinstance(each, int) else each in axes for each in self.shape)
+
+
+def _fills(added: Tensor, cache: Tensor) -> bool:
+    """Whether each token that a decoder adds is a whole number of the cache's rows."""
+    match added.shape, cache.shape:
+        case ["items", "tokens", int(size)], ["cache_rows", int(width)]:
+            return added.dtype == cache.dtype and size % width == 0
+    return False
 
 
 class Profile(NamedTuple):
@@ -69,9 +83,30 @@ class Layout:
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        content = json.loads((folder / "layout.json").read_bytes())
-        tensors = {side: {x: Tensor(**y) for x, y in content[side].items()} for side in ("inputs", "outputs")}
-        return cls(**content | tensors)
+        content = read_json(folder / LAYOUT, _FORM)
+        inputs, outputs = (
+            {name: Tensor(each["dtype"], each["shape"]) for name, each in content[side].items()}
+            for side in ("inputs", "outputs")
+        )
+        layout = cls(inputs, outputs, content["max_length"], content["max_batch"], content["table_sizes"])
+        if not layout._is_sound():
+            raise damaged(folder / LAYOUT, "its tensors or its limits are not those of a GPU target")
+        return layout
+
+    def _is_sound(self) -> bool:
+        """The runner copies to raw addresses by these sizes."""
+        axes = {"items", "tokens", "positions", *(("past", "total", "cache_rows") if self.causal else ())}
+        output, cache, added = self.outputs.get("output"), self.inputs.get("cache"), self.outputs.get("added")
+        return (
+            self.max_length > 0
+            and (self.max_batch is None or self.max_batch > 0)
+            and {"input_ids", *self.table_sizes} <= self.inputs.keys()
+            and all(each.is_over(axes) for each in self.inputs.values())
+            and all(each.is_over({*axes, "outputs"}) for each in self.outputs.values())
+            and output is not None
+            and output.dtype == "float32"
+            and (cache is None or (added is not None and _fills(added, cache)))
+        )
 
     @property
     def causal(self) -> bool:

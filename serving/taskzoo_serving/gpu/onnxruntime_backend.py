@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from taskzoo import DeviceError
+from taskzoo.bundle import GRAPH
 from taskzoo_serving.gpu.devices import Cuda, Device, Launch
 from taskzoo_serving.gpu.layout import Layout, Sizes
 from taskzoo_serving.onnxruntime_session import open_session, reporting, runtime
@@ -26,7 +27,7 @@ class OnnxRuntimeBackend:
     def __init__(self, folder: Path, layout: Layout, device: Device, threads: int = 1) -> None:
         self._layout, self._kind = layout, device.kind
         self._graph_ids = count(1)
-        opening = partial(open_session, folder / "model.onnx", device.kind, threads)
+        opening = partial(open_session, folder / GRAPH, device.kind, threads)
         if not isinstance(device, Cuda):
             self._session = opening(fuse=False)
             return

@@ -2,14 +2,20 @@
 
 import logging
 import os
+import shutil
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from taskzoo import DeviceError, InputError, ModelError, needs_extra
+from taskzoo.bundle import GRAPH, WEIGHTS
+from taskzoo.publish import unwritable
 from taskzoo_serving.gpu.layout import Layout
 
 log = logging.getLogger("taskzoo")
@@ -70,8 +76,9 @@ def build(library: Library, folder: Path, layout: Layout, timings: bytes = b"", 
     builder = trt.Builder(library.logger)
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser = trt.OnnxParser(network, library.logger)
-    if not parser.parse_from_file(str(folder / "model.onnx")):
-        raise library.failure(f"read {folder / 'model.onnx'}", "Upgrade it, or export with --target onnx-cuda.")
+    with _graph_without_links(folder) as graph:
+        if not parser.parse_from_file(str(graph)):
+            raise library.failure(f"read {folder / GRAPH}", "Upgrade it, or export with --target onnx-cuda.")
     _check_inputs(library, network, layout)
     _allow_unfused_attention(trt, network)
 
@@ -91,6 +98,21 @@ def build(library: Library, folder: Path, layout: Layout, timings: bytes = b"", 
     if engine is None:
         raise library.failure("build the engine", "If memory ran out, export with a lower --max-batch or --max-length.")
     return engine, None if known is None else known.serialize()
+
+
+@contextmanager
+def _graph_without_links(folder: Path) -> Iterator[Path]:
+    """The parser keeps to the graph's folder, but would read any file behind a link that the graph names there."""
+    if not any(path.is_symlink() for path in folder.rglob("*")):
+        yield folder / GRAPH
+        return
+    with TemporaryDirectory(ignore_cleanup_errors=True) as apart:
+        for name in (GRAPH, WEIGHTS):
+            try:
+                shutil.copyfile(folder / name, Path(apart, name))
+            except OSError as error:
+                raise unwritable(Path(apart, name), error) from error
+        yield Path(apart, GRAPH)
 
 
 def _attach_timings(library: Library, config: Any, timings: bytes) -> Any:
