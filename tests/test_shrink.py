@@ -2,10 +2,11 @@ import json
 import shutil
 
 import numpy as np
+import onnx
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Dense
 
@@ -15,6 +16,7 @@ from taskzoo.lineage import whole_loss, whole_loss_lines
 from taskzoo.testing import tiny_checkpoint
 from taskzoo.testing.tiny import tiny_decoder
 from taskzoo_export.shrink import recovery, workflow
+from taskzoo_export.shrink.shapes import Shape
 from taskzoo_export.shrink.timing import Costs
 
 QUICK = {"minutes": 0.01, "device": "cpu", "threads": 1}
@@ -61,7 +63,7 @@ def test_the_result_is_an_ordinary_smaller_checkpoint(tmp_path, text_file, famil
 
 
 def test_the_command_chooses_a_shape_and_reports(tmp_path, original, text_file, command, monkeypatch):
-    costs = Costs(4, 128, fixed=0, layer=1e-5, unit=2e-5 / 128)
+    costs = Costs(Shape.even((0, 1, 2, 3), 4, 128), 12e-5, fixed=0, layer=2e-6, head=2e-6, unit=2e-5 / 128)
     monkeypatch.setattr(Costs, "measure", lambda *_: costs)
     output = tmp_path / "small"
     flags = ("--speedup", 2, "--minutes", 0.02, "--floor", 0.5, "--device", "cpu")
@@ -71,11 +73,27 @@ def test_the_command_chooses_a_shape_and_reports(tmp_path, original, text_file, 
     report = json.loads((output / "shrink.json").read_text())
     best = min(report["tried"], key=lambda each: each["error"])
     assert len(report["tried"]) > 1
-    assert all(costs.speedup(len(each["layers"]), each["width"]) >= 2 for each in report["tried"])
+    assert all(costs.speedup(Shape(each["layers"], each["heads"], each["widths"])) >= 2 for each in report["tried"])
     config = transformers.AutoConfig.from_pretrained(output)
-    assert (config.num_hidden_layers, config.intermediate_size) == (len(best["layers"]), best["width"])
+    assert (config.num_hidden_layers, config.intermediate_size) == (len(best["layers"]), max(best["widths"]))
     for text in (result.stdout, (output / "README.md").read_text()):
         assert all(each in text for each in ("not interchangeable", "cosine to the original's", "Another domain"))
+
+
+@pytest.mark.parametrize("target", ["onnx", "onnx-portable"])
+def test_a_bundle_has_none_of_the_zeros_that_fill_its_checkpoint(tmp_path, original, target):
+    source = shutil.copytree(original, tmp_path / "filled")
+    weights = load_file(source / "model.safetensors")
+    weights["encoder.layer.1.attention.output.dense.weight"][:, 16:48] = 0
+    weights["encoder.layer.2.output.dense.weight"][:, 40:] = 0
+    save_file(weights, source / "model.safetensors", {"format": "pt"})
+    bundle = taskzoo.export(source, tmp_path / "bundle", target=target, precision="fp32")
+    graph = onnx.load(next(bundle.path.rglob("*.onnx"))).graph
+    heads = [each.i for node in graph.node for each in node.attribute if each.name == "q_num_heads"]
+    assert heads == ([4, 2, 4, 4] if target == "onnx" else [])
+    shapes = [set(each.dims) for each in graph.initializer]
+    assert {64, 32} in shapes
+    assert shapes.count({64, 40}) == 2
 
 
 def test_a_failure_is_not_published_and_resumes_under_another_limit(tmp_path, original, text_file, monkeypatch):

@@ -97,24 +97,43 @@ def line(pairs: Iterable[tuple[Tensor, Tensor, Tensor]], centred: bool = True) -
     return slope.float(), (y - slope * x).float()
 
 
-def forward_selection(covariance: Tensor, weight: Tensor) -> Tensor:
+def forward_selection(covariance: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     """Orders the inputs of `weight` (outputs, inputs), so that each first part of them explains the most output.
 
+    Returns the order, and the variance of the output that each input in it explains.
     An input counts for what it adds to those before it, so of two that say the same, one comes late. This is a
     Cholesky factorisation that chooses its pivots by gain, a few at a time.
     """
     count = len(covariance)
     unexplained, variance = covariance @ weight.T, covariance.diagonal().clone()
     factor, free = torch.zeros_like(covariance), torch.ones(count, dtype=torch.bool, device=covariance.device)
-    order = []
+    order, explained = [], []
     for done in range(0, count, _UNITS_AT_ONCE):
         gains = torch.linalg.vector_norm(unexplained, dim=1).square() / variance.clamp(min=1e-20)
         best = gains.masked_fill(~free, -1).topk(min(_UNITS_AT_ONCE, count - done)).indices
         rows = covariance[best] - factor[:done, best].T @ factor[:done]
         root = torch.linalg.cholesky(rows[:, best])
         rows = factor[done : done + len(best)] = torch.linalg.solve_triangular(root, rows, upper=False)
-        unexplained.addmm_(rows.T, torch.linalg.solve_triangular(root, unexplained[best], upper=False), alpha=-1)
+        outputs = torch.linalg.solve_triangular(root, unexplained[best], upper=False)
+        unexplained.addmm_(rows.T, outputs, alpha=-1)
         variance -= rows.square().sum(0)
         free[best] = False
         order.append(best)
-    return torch.cat(order)
+        explained.append(outputs.square().sum(1))
+    return torch.cat(order), torch.cat(explained)
+
+
+def backward_elimination(covariance: Tensor, weight: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    """As `forward_selection`, for a few groups of `size` inputs: the one that the others best replace goes last."""
+    inverse, weight = torch.cholesky_inverse(torch.linalg.cholesky(covariance.double())), weight.double()
+    groups = {number: slice(number * size, (number + 1) * size) for number in range(len(covariance) // size)}
+    explained = {}
+    while groups:
+        solved = {x: torch.linalg.solve(inverse[part, part], weight[:, part].T).T for x, part in groups.items()}
+        losses = {x: float((solved[x] * weight[:, part]).sum()) for x, part in groups.items()}
+        least = min(losses, key=losses.__getitem__)
+        part, explained[least] = groups.pop(least), losses[least]
+        weight = weight - solved[least] @ inverse[part]
+        inverse = inverse - inverse[:, part] @ torch.linalg.solve(inverse[part, part], inverse[part])
+    order = torch.tensor(list(explained), device=covariance.device)
+    return order.flip(0), covariance.new_tensor(list(explained.values())).flip(0)

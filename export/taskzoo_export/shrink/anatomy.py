@@ -1,9 +1,8 @@
-"""Finds a backbone's layers and feed-forward blocks, and builds smaller backbones, with no code per architecture."""
+"""Finds a backbone's layers and their blocks, and builds smaller backbones, with no code per architecture."""
 
 import copy
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,64 +11,15 @@ from torch import Tensor, nn
 from taskzoo import ModelError, Network
 from taskzoo.forward import Forward
 from taskzoo_export.shrink.feeding import Feed
+from taskzoo_export.shrink.shapes import Block, Shape
+from taskzoo_export.shrink.watching import Call, watching
 
 _WIDTH_KEYS = ("intermediate_size", "hidden_dim")
 _PER_LAYER_KEYS = ("layer_types",)
 
 
-@dataclass(frozen=True)
-class Shape:
-    layers: tuple[int, ...]
-    """The original's layers that are kept, from 0. Each also stands in for the removed ones that follow it."""
-    width: int
-    """Feed-forward units in each."""
-
-    def __str__(self) -> str:
-        return f"layers {', '.join(map(str, self.layers))} with {self.width} units each"
-
-    def ends(self, depth: int) -> list[int]:
-        """For each kept layer, the layer of the original whose output it should give."""
-        return [following - 1 for following in (*self.layers[1:], depth)]
-
-
-@dataclass(frozen=True)
-class Call:
-    """One call of a module, as `watching` saw it."""
-
-    input: Tensor
-    output: Tensor
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    in_tuple: bool
-
-    def repeat(self, module: nn.Module, hidden: Tensor) -> Tensor:
-        """The same call, with its masks and positions, on another module and input."""
-        return _first(module(hidden, *self.args, **self.kwargs))
-
-
-def _first(output: Any) -> Tensor:
-    first: Tensor = output if isinstance(output, Tensor) else output[0]
-    return first
-
-
 def _is_part(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear) or "Norm" in type(module).__name__
-
-
-@contextmanager
-def watching(modules: Sequence[nn.Module]) -> Iterator[dict[nn.Module, Call]]:
-    """The latest call of each module, in the order in which their first calls ended."""
-    calls: dict[nn.Module, Call] = {}
-
-    def note(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
-        rest = dict(kwargs)
-        hidden = args[0] if args else rest.pop(next(iter(rest)))
-        calls[module] = Call(hidden, _first(output), args[1:], rest, not isinstance(output, Tensor))
-
-    with ExitStack() as stack:
-        for module in dict.fromkeys(modules):
-            stack.enter_context(module.register_forward_hook(note, with_kwargs=True))
-        yield calls
 
 
 class Anatomy:
@@ -87,32 +37,33 @@ class Anatomy:
             raise self._unknown("it is not one list of layers with one feed-forward width")
         self.path, self._width_key = lists[0], keys[0]
         self.layers: list[nn.Module] = list(backbone.get_submodule(self.path))
-        self.width: int = getattr(config, self._width_key)
-        self.ups, self.down = self._feed_forward()
+        self.feed_forward = self._feed_forward(getattr(config, self._width_key))
         ids = torch.arange(4, device=backbone.device)[None]
         with torch.no_grad(), watching([x for x in backbone.modules() if x in self.layers or _is_part(x)]) as calls:
             hidden = backbone(input_ids=ids)[0]
         self.norm_before, self.norm_after = self._norms(calls)
+        self.attention = self._attention(calls)
+        self.blocks = (self.attention, self.feed_forward)
         self._final = self._final_norm(calls, hidden)
         self._in_tuple = calls[self.layers[0]].in_tuple
 
-    def _feed_forward(self) -> tuple[list[str], str]:
-        """The linear modules into and out of the units: those that grow in a model that is one unit wider."""
+    def _feed_forward(self, width: int) -> Block:
+        """Its linear modules are those that grow in a model that is one unit wider."""
         with torch.device("meta"):
-            wider = type(self.network.backbone)(self.config(Shape(tuple(range(self.depth)), self.width + 1)))
+            wider = type(self.network.backbone)(self.config(Shape.even(tuple(range(self.depth)), 1, width + 1)))
         grown = dict(wider.get_submodule(self.path)[0].named_modules())
         linear = [(name, each) for name, each in self.layers[0].named_modules() if isinstance(each, nn.Linear)]
         ups = [name for name, each in linear if each.out_features != grown[name].out_features]
         downs = [name for name, each in linear if each.in_features != grown[name].in_features]
         if not ups or len(downs) != 1:
             raise self._unknown("its layers do not have one feed-forward block each")
-        return ups, downs[0]
+        return Block(tuple(ups), downs[0], width)
 
     def _norms(self, calls: dict[nn.Module, Call]) -> tuple[str, str]:
         """In a layer that ends as `after(x + down(...))` with `x = before(...)`, those two norms; else empty names."""
         layer = self.layers[0]
         names = {each: name for name, each in layer.named_modules() if isinstance(each, nn.LayerNorm)}
-        up, down = layer.get_submodule(self.ups[0]), layer.get_submodule(self.down)
+        up, down = (layer.get_submodule(name) for name in (self.feed_forward.ins[0], self.feed_forward.out))
         before = [name for each, name in names.items() if torch.equal(calls[each].output, calls[up].input)]
         after = [name for each, name in names.items() if torch.equal(calls[each].output, calls[layer].output)]
         if not after:
@@ -121,6 +72,28 @@ class Anatomy:
         if not before or not torch.allclose(total, calls[up].input + calls[down].output, atol=1e-4):
             raise self._unknown("its feed-forward blocks are not residual")
         return before[0], after[0]
+
+    def _attention(self, calls: dict[nn.Module, Call]) -> Block:
+        """The other linear modules. Whether heads can be taken out is found by trying."""
+        layer, taken = self.layers[0], {*self.feed_forward.ins, self.feed_forward.out}
+        names = {x: name for name, x in layer.named_modules() if isinstance(x, nn.Linear) and name not in taken}
+        if len(used := [each for each in calls if each in names]) < 2:
+            raise self._unknown("its layers do not have one attention block each")
+        *ins, out = used
+        given, down = calls[layer], calls[layer.get_submodule(self.feed_forward.out)]
+        total = calls[layer.get_submodule(self.norm_before)].input if self.norm_before else given.output - down.output
+        if not torch.allclose(total, given.input + calls[out].output, rtol=1e-3, atol=1e-3):
+            raise self._unknown("its attention blocks are not residual")
+        count = self.network.backbone.config.num_attention_heads
+        block = Block(tuple(names[each] for each in ins), names[out], count, calls[out].input.shape[-1] // count)
+        others, smaller = torch.arange(1, count, device=total.device), copy.deepcopy(layer)
+        try:
+            block.keep(smaller, others)
+            kept = given.input_of(smaller.get_submodule(block.out), smaller, given.input)
+            divisible = count > 1 and torch.allclose(kept, calls[out].input[..., block.columns(others)], atol=1e-4)
+        except (IndexError, RuntimeError, ValueError):  # such as MPNet, which has a position bias for each head
+            divisible = False
+        return replace(block, divisible=divisible)
 
     def _final_norm(self, calls: dict[nn.Module, Call], hidden: Tensor) -> nn.Module:
         """What lies between the last layer and the backbone's output."""
@@ -144,7 +117,7 @@ class Anatomy:
         lists = {key: getattr(config, key, None) for key in _PER_LAYER_KEYS}
         return {
             config.attribute_map.get("num_hidden_layers", "num_hidden_layers"): len(shape.layers),
-            self._width_key: shape.width,
+            self._width_key: max(shape.widths),
             **{key: [values[index] for index in shape.layers] for key, values in lists.items() if values},
         }
 
@@ -153,31 +126,46 @@ class Anatomy:
         config.update(self.changes(shape))
         return config
 
-    def narrowed(self, index: int, units: Tensor) -> nn.Module:
-        """A copy of one layer, with only these feed-forward units."""
+    def narrowed(self, index: int, members: Sequence[Tensor]) -> nn.Module:
+        """A copy of one layer, with only these heads and units."""
         layer = copy.deepcopy(self.layers[index])
-        for name in self.ups:
-            up: Any = layer.get_submodule(name)
-            # A gated block may hold its gates and its values in one matrix.
-            rows = torch.cat([units + first for first in range(0, up.out_features, self.width)])
-            up.weight, up.out_features = nn.Parameter(up.weight[rows], False), len(rows)
-            if up.bias is not None:
-                up.bias = nn.Parameter(up.bias[rows], False)
-        down: Any = layer.get_submodule(self.down)
-        down.weight, down.in_features = nn.Parameter(down.weight[:, units].contiguous(), False), len(units)
+        for block, kept in zip(self.blocks, members, strict=True):
+            block.keep(layer, kept)
         return layer
 
     def blank(self, shape: Shape) -> list[nn.Module]:
         """Layers of a shape, to be timed or to take saved weights."""
-        units = torch.arange(shape.width, device=self.network.backbone.device)
-        return [self.narrowed(index, units) for index in shape.layers]
+        device = self.network.backbone.device
+        return [self.narrowed(index, [torch.arange(x, device=device) for x in both]) for index, both in shape.counts()]
+
+    def live(self) -> Shape:
+        """The original's own shape, without the members of zeros that an earlier shrinking left."""
+        heads, widths = (tuple(len(block.live(layer)) for layer in self.layers) for block in self.blocks)
+        return Shape(tuple(range(self.depth)), heads, widths)
+
+    def parameters_of(self, shape: Shape) -> int:
+        count: int = self.assemble(shape, self.blank(shape)).backbone.num_parameters()
+        return count
+
+    def stored(self, shape: Shape, layers: Sequence[nn.Module]) -> dict[str, Tensor]:
+        """The layers' weights for a checkpoint, whose config has all the heads, and one width for all layers."""
+        weights: dict[str, Tensor] = {}
+        for number, layer in enumerate(layers):
+            filled = self.attention.filled(layer, self.attention.count)
+            filled |= self.feed_forward.filled(layer, max(shape.widths))
+            weights |= {f"{number}.{name}": each for name, each in (layer.state_dict() | filled).items()}
+        return weights
 
     def assemble(self, shape: Shape, layers: Sequence[nn.Module]) -> Network:
         """The network with other layers. It shares its embeddings and its head with the original."""
         backbone = self.network.backbone
         memo: dict[int, Any] = {id(each): each for each in backbone.parameters()}
-        memo[id(backbone.get_submodule(self.path))] = nn.ModuleList(layers)
-        memo[id(backbone.config)] = self.config(shape)
+        stack = memo[id(backbone.get_submodule(self.path))] = nn.ModuleList(layers)
+        config = memo[id(backbone.config)] = self.config(shape)
+        # Tracing chooses the attention function through the one config that all modules share.
+        for module in stack.modules():
+            if hasattr(module, "config"):
+                module.config = config
         return replace(self.network, backbone=copy.deepcopy(backbone, memo))
 
     def sum_of(self, layer: nn.Module, calls: dict[nn.Module, Call]) -> Tensor:
@@ -185,8 +173,8 @@ class Anatomy:
         return calls[layer.get_submodule(self.norm_after)].input if self.norm_after else calls[layer].output
 
     def parts(self, layer: nn.Module) -> list[nn.Module]:
-        """What to watch for `sum_of`, and the module out of the units."""
-        return [layer, layer.get_submodule(self.down), layer.get_submodule(self.norm_after)]
+        """What to watch for `sum_of`, and the modules out of the blocks."""
+        return [layer, *(layer.get_submodule(name) for name in (self.norm_after, *(x.out for x in self.blocks)))]
 
     def output_of(self, index: int, total: Tensor) -> Tensor:
         """The output of one of the original's layers, from its `sum_of`."""

@@ -26,9 +26,7 @@ class Rewriter:
     def __init__(self, source: Source, anatomy: Anatomy) -> None:
         self._source, self._anatomy = source, anatomy
         # sentence-transformers keeps each module in a folder, the transformer's first.
-        self._inner, *self._modules = [each["path"] for each in source.json("modules.json") or [{"path": ""}]]
-        if any(Path(each).is_absolute() or ".." in Path(each).parts for each in (self._inner, *self._modules)):
-            raise ModelError(f"modules.json of {source.name} names a folder outside it. Save the model again.")
+        self._inner, *self._modules = [each["path"] for each in source.modules or [{"path": ""}]]
         folder = source.folder / self._inner
         files = next((paths for pattern in _WEIGHTS if (paths := sorted(folder.glob(pattern)))), [])
         stored: dict[str, Tensor] = {}
@@ -54,9 +52,10 @@ class Rewriter:
                 if path.is_file() and (part not in ("", self._inner) or _COPIED.fullmatch(path.name)):
                     shutil.copyfile(path, folder / part / path.name)
         for name, changes in {f"./{self._inner}/config.json": self._anatomy.changes(student.shape), **entries}.items():
-            content = (self._source.json(name) or {}) | dict(changes)
+            content = {**self._source.mapping(name), **changes}
             (folder / name).write_text(json.dumps(content, indent=2), "utf-8")
-        layers = {f"{self._prefix}.{x}": y.to("cpu", self._dtype) for x, y in student.layers.state_dict().items()}
+        stored = self._anatomy.stored(student.shape, list(student.layers))
+        layers = {f"{self._prefix}.{name}": each.to("cpu", self._dtype) for name, each in stored.items()}
         weights: Path = folder / self._inner / _WEIGHTS[0]
         with loading(self._source, saving=True):
             save_file(self._others | layers, weights, {"format": "pt"})

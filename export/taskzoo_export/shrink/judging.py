@@ -14,6 +14,7 @@ from taskzoo.shrinking import ShrinkRequest
 from taskzoo_export.shrink.feeding import Feed, take
 from taskzoo_export.shrink.planning import Plan, Work
 from taskzoo_export.shrink.texts import Texts
+from taskzoo_export.shrink.timing import race_shapes
 
 log = logging.getLogger("taskzoo")
 
@@ -37,9 +38,9 @@ def model_of(request: ShrinkRequest, described: Export, network: Network) -> Mod
 
 def judging_seconds(work: Work, plan: Plan) -> float:
     """About what `Judge.report` takes, without scoring labelled data."""
-    shares = [1 / plan.costs.speedup(len(shape.layers), shape.width) for shape in plan.curve]
-    pair = 1 + shares[-1]
-    return work.seconds * (_HELD_OUT * (pair + sum(shares)) + (_OTHER + 3 * _TIMED) * pair + 0.01)
+    shares = [1 / plan.costs.speedup(shape) for shape in plan.curve]
+    pair = 2  # from disk, the result runs with its zeros
+    return work.seconds * (_HELD_OUT * (pair + sum(shares)) + (_OTHER + 6 * _TIMED) * pair + 0.01)
 
 
 class Judge:
@@ -102,7 +103,9 @@ class Judge:
             return [replace(first, limit=self._floor), *rest]
 
         timed = take(feeds, min(_TIMED * work.seconds / plan.costs.whole, _MOST_TIMED_TOKENS))
-        before, after = work.clock.race([self._described.network, reopened.network], timed)
+        exported = [plan.costs.as_exported(each) for each in (plan.costs.original, plan.shape)]
+        before, after = race_shapes(work.anatomy, exported, timed, work.clock)
+        stock = work.clock.race([self._described.network, reopened.network], timed)
         measures, metric = measured(shrunk), self._metric("the shrunk model", shrunk)
         others, far = self._observe(self._texts.other or built_in, _OTHER)
         final = self._point(plan, -1, "distilled", measures[0], metric) | {"speedup": before / after}
@@ -117,7 +120,7 @@ class Judge:
         curve[-2]["speedup"] = final["speedup"]
         report = {
             "passed": final["passed"],
-            "speed": {"asked": request.speedup, "speedup": before / after, "before": 1 / before, "after": 1 / after},
+            "speed": {"asked": request.speedup, **_speeds(before, after), "stock": _speeds(*stock)},
             "held_out": {"inputs": len(inputs), "agreement": values(measures), "metric": metric},
             "other_domain": {
                 "text": "your" if self._texts.other else "built-in",
@@ -141,11 +144,15 @@ class Judge:
         return {
             **asdict(shape),
             "stage": stage,
-            "speedup": plan.costs.speedup(len(shape.layers), shape.width),
+            "speedup": plan.costs.speedup(shape),
             "agreement": values([measure])[measure.name],
             "drop": metric and metric["drop"],
             "passed": passed,
         }
+
+
+def _speeds(before: float, after: float) -> dict[str, float]:
+    return {"speedup": before / after, "before": 1 / before, "after": 1 / after}
 
 
 def allowed_speedup(curve: Sequence[Any], limits: Any) -> dict[str, float]:

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from taskzoo.forward import Forward
-from taskzoo_export.shrink.anatomy import Anatomy, watching
+from taskzoo_export.shrink.anatomy import Anatomy
 from taskzoo_export.shrink.feeding import Feed
+from taskzoo_export.shrink.watching import watching
 
 STORED = torch.bfloat16
 """Half the memory. float16 would overflow on some models."""

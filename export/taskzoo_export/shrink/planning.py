@@ -8,22 +8,27 @@ from typing import Any
 
 from taskzoo import InputError
 from taskzoo.shrinking import ShrinkRequest
-from taskzoo_export.shrink.anatomy import Anatomy, Shape
+from taskzoo_export.shrink.anatomy import Anatomy
+from taskzoo_export.shrink.effects import Effects
 from taskzoo_export.shrink.feeding import Feed, take
 from taskzoo_export.shrink.lessons import Lesson, teach
 from taskzoo_export.shrink.losses import Loss
 from taskzoo_export.shrink.repair import repaired
+from taskzoo_export.shrink.shapes import Shape
+from taskzoo_export.shrink.sharing import depths, shared
 from taskzoo_export.shrink.store import Store
 from taskzoo_export.shrink.student import Student
-from taskzoo_export.shrink.survey import Ranking, Skipping, survey
+from taskzoo_export.shrink.survey import Ranking, survey
 from taskzoo_export.shrink.timing import Clock, Costs
 
 log = logging.getLogger("taskzoo")
 
 # Sizes of samples, as the share of the time that one pass of the original over them takes, and the most tokens.
-_TIMING, _VALIDATION, _SURVEY, _SKIPPING = (0.002, 4096), (0.008, 12_000), (0.027, 24_000), (0.004, 6000)
-_STEPS_FOR = ((3, 20), (1, 0))
+_TIMING, _VALIDATION, _SURVEY, _EFFECTS = (0.002, 4096), (0.008, 12_000), (0.018, 24_000), (0.002, 3000)
+_STEPS_FOR = ((2, 20), (1, 0))
 """Milder shapes on the curve, and the minutes from which there are so many."""
+_HOPELESS = 1.25
+"""Once fewer layers give so many times the least error, still fewer are not tried."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +70,7 @@ def saved_plan(work: Work) -> Plan | None:
         return None
     costs, ranking, curve, *rest = saved
     on_device = Ranking(*(each.to(work.request.device) for each in ranking))
-    return Plan(Costs(*costs), on_device, [Shape(*each) for each in curve], *rest)
+    return Plan(Costs(Shape(*costs[0]), *costs[1:]), on_device, [Shape(*each) for each in curve], *rest)
 
 
 def make_plan(work: Work, feeds: Iterator[Feed], validation_feeds: Iterator[Feed]) -> Plan:
@@ -81,28 +86,43 @@ def make_plan(work: Work, feeds: Iterator[Feed], validation_feeds: Iterator[Feed
 
     first += take(feeds, tokens(_TIMING))
     costs = Costs.measure(anatomy, first, work.clock)
-    token_s, sizes = costs.whole, _sizes(work.request, costs)
-    log.info("Ranking layers and feed-forward units")
-    ranking, lessons = survey(anatomy, take(chain(first, feeds), tokens(_SURVEY), len(first)), work.loss)
+    token_s, speedup = costs.whole, work.request.speedup
+    given = None if speedup else _given_size(work)
+    layer_counts = depths(costs, anatomy.blocks, speedup) if speedup else []
+    log.info("Ranking layers, heads and feed-forward units")
+    ranking, members, lessons = survey(anatomy, take(chain(first, feeds), tokens(_SURVEY), len(first)), work.loss)
     validation = [teach(anatomy, each, range(anatomy.depth)) for each in take(validation_feeds, tokens(_VALIDATION))]
-    few = len(take((each.feed for each in lessons), tokens(_SKIPPING), 2))
-    skipping = Skipping(anatomy, ranking, lessons[:few], work.loss)
+    effects = Effects(anatomy, ranking, lessons[: len(take((x.feed for x in lessons), tokens(_EFFECTS), 2))], work.loss)
+    errors = [] if given else effects.errors(members)
+    del members
 
-    def cut(depth: int, width: int) -> Student:
-        shape = Shape(skipping.best_layers(depth), width)
+    def shape_at(depth: int, share: float) -> Shape:
+        """A share of the way from the original to the result that has so many layers."""
+        layers = effects.best_layers(round(anatomy.depth - share * (anatomy.depth - depth)))
+        if given:
+            whole = anatomy.feed_forward.count
+            width = given[1] if share == 1 else whole - int(share * (whole - given[1])) // 8 * 8
+            return Shape.even(layers, anatomy.attention.count, width)
+        return shared(costs, anatomy.blocks, errors, layers, (speedup or 1) ** share)
+
+    def cut(shape: Shape) -> Student:
         return Student(anatomy, ranking, work.loss, shape, repaired(anatomy, ranking, shape, lessons))
 
     tried: list[dict[str, Any]] = []
-    for size in sizes:
-        student = cut(*size)
+    for depth in [given[0]] if given else layer_counts:
+        student = cut(shape_at(depth, 1))
         error = float(student.mean_errors(validation)[-1])
-        log.info("  %s: about %.2fx, error %.4g", student.shape, costs.speedup(*size), error)
+        log.info("  %s: about %.2fx, error %.4g", student.shape, costs.speedup(student.shape), error)
         if all(error < each["error"] for each in tried):
             best = student
-        tried.append({**asdict(student.shape), "speedup": costs.speedup(*size), "error": error})
+        tried.append({**asdict(student.shape), "speedup": costs.speedup(student.shape), "error": error})
+        if error > _HOPELESS * min(each["error"] for each in tried):
+            break
     log.info("Chose %s", best.shape)
+    steps = next(count for count, minutes in _STEPS_FOR if work.request.minutes >= minutes)
+    milder = dict.fromkeys(shape_at(len(best.shape.layers), step / (steps + 1)) for step in range(1, steps + 1))
     curve = []
-    for number, student in enumerate(chain((cut(*size) for size in _milder(work, best.shape)), [best])):
+    for number, student in enumerate(chain((cut(x) for x in milder if x not in (costs.original, best.shape)), [best])):
         store.save(f"curve-{number}", student.layers.state_dict())
         curve.append(student.shape)
     for name, whole in (("validation", validation), ("lessons-0", lessons)):
@@ -113,25 +133,13 @@ def make_plan(work: Work, feeds: Iterator[Feed], validation_feeds: Iterator[Feed
     return plan
 
 
-def _sizes(request: ShrinkRequest, costs: Costs) -> list[tuple[int, int]]:
-    if request.speedup is not None:
-        return costs.sizes(request.speedup)
-    depth, width = request.layers or costs.depth, request.width or costs.width
-    if depth > costs.depth or width > costs.width or (depth, width) == (costs.depth, costs.width):
+def _given_size(work: Work) -> tuple[int, int]:
+    """From --layers and --width."""
+    whole = work.anatomy.depth, work.anatomy.feed_forward.count
+    depth, width = work.request.layers or whole[0], work.request.width or whole[1]
+    if depth > whole[0] or width > whole[1] or (depth, width) == whole:
         raise InputError(
-            f"{request.source.name} has {costs.depth} layers of width {costs.width}, and {depth} of width {width} is "
+            f"{work.request.source.name} has {whole[0]} layers of width {whole[1]}, and {depth} of width {width} is "
             "no smaller part of it. Lower --layers or --width."
         )
-    return [(depth, width)]
-
-
-def _milder(work: Work, shape: Shape) -> list[tuple[int, int]]:
-    """Sizes evenly spaced between the original's and a shape's."""
-    count = next(count for count, minutes in _STEPS_FOR if work.request.minutes >= minutes)
-    whole, least = (work.anatomy.depth, work.anatomy.width), (len(shape.layers), shape.width)
-    shares = [step / (count + 1) for step in range(1, count + 1)]
-    sizes = [
-        (round(whole[0] - share * (whole[0] - least[0])), whole[1] - int(share * (whole[1] - least[1])) // 8 * 8)
-        for share in shares
-    ]
-    return [size for size in dict.fromkeys(sizes) if size not in (whole, least)]
+    return depth, width

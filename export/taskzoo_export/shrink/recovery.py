@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from taskzoo import ModelError
-from taskzoo.fitting.progress import duration
+from taskzoo.progress import duration
 from taskzoo_export.shrink.feeding import Feed, take, tokens_in
 from taskzoo_export.shrink.lessons import Lesson, teach
 from taskzoo_export.shrink.planning import Plan, Work
@@ -60,8 +60,8 @@ def recover(work: Work, plan: Plan, feeds: Iterator[Feed], until: float, step_to
     lessons = _cached(work, plan, feeds, _TEACHING * (until - plan.seconds), until)
     validation = store.lessons("validation")
     if state is None:
-        token_bytes = 2 * plan.shape.width + 12 * plan.ranking.metrics.shape[1]
-        most = min(_TOKENS_FOR_A_UNIT * plan.shape.width, _REFIT_BYTES / token_bytes)
+        widest, hidden = max(plan.shape.widths), plan.ranking.metrics.shape[1]
+        most = min(_TOKENS_FOR_A_UNIT * max(widest, hidden), _REFIT_BYTES / (2 * widest + 16 * hidden))
         some = lessons[: len(take((each.feed for each in lessons), most, len(store.lessons("lessons-0"))))]
         log.info("Refitting on %s tokens", f"{_tokens(some):,}")
         layers = repaired(anatomy, plan.ranking, plan.shape, some)

@@ -14,22 +14,28 @@ from taskzoo.lineage import shown
 
 CHART = "shrink.png"
 HEADER = ("", "Original", "Shrunk", "Change")
-CURVE_HEADER = ("Speed-up", "Layers", "Units", "Recovery", "Agreement", "Metric lost", "Result")
+CURVE_HEADER = ("Speed-up", "Layers", "Heads", "Units", "Recovery", "Agreement", "Metric lost", "Result")
 DOMAIN = "A model shrunk on one kind of text may be worse on another: see the rows for another domain."
+_ZEROS = (
+    "The whole speed-up needs `taskzoo export`, which leaves out the heads and units that the checkpoint holds as "
+    "zeros. For a checkpoint that is as fast in transformers, give --layers and --width."
+)
 _STAGES = {"cut": "quick refit", "distilled": "refit and distilled"}
 _BLUE, _GREY, _RED = "#1f6feb", "#8a939e", "#cf222e"
 
 
 def rows(report: Any) -> list[tuple[str, ...]]:
     speed, size = report["speed"], report["size"]
-    found = [
-        ("Tokens a second, PyTorch fp32", f"{speed['before']:.0f}", f"{speed['after']:.0f}", f"{speed['speedup']:.2f}x")
+    found: list[tuple[str, ...]] = [
+        (f"Tokens a second in fp32, {name}", f"{x['before']:.0f}", f"{x['after']:.0f}", f"{x['speedup']:.2f}x")
+        for name, x in (("doing a bundle's work", speed), ("in stock PyTorch", speed["stock"]))
     ]
     for name, key, divisor in (
         ("Layers", "layers", 1),
-        ("Feed-forward units", "width", 1),
-        ("Backbone parameters, millions", "parameters", 1e6),
-        ("Weights, MB", "bytes", 1e6),
+        ("Attention heads in all", "heads", 1),
+        ("Feed-forward units in all, thousands", "units", 1e3),
+        ("Backbone parameters in a bundle, millions", "parameters", 1e6),
+        ("The checkpoint's weights, MB", "bytes", 1e6),
     ):
         before, after = size[key]["before"], size[key]["after"]
         found.append((name, f"{before / divisor:.4g}", f"{after / divisor:.4g}", f"{after / before - 1:+.0%}"))
@@ -40,7 +46,7 @@ def rows(report: Any) -> list[tuple[str, ...]]:
             title = f"{name}, {metric['examples']} labelled: {metric['name']}"
             found.append((title, shown(metric["before"]), shown(metric["after"]), f"{change:+.2%}"))
         found += [(f"{name}, {part['inputs']} inputs: {x}", "", shown(y), "") for x, y in part["agreement"].items()]
-    return list(found)
+    return found
 
 
 def curve_rows(report: Any) -> list[tuple[str, ...]]:
@@ -48,7 +54,8 @@ def curve_rows(report: Any) -> list[tuple[str, ...]]:
         (
             f"{point['speedup']:.2f}",
             str(len(point["layers"])),
-            str(point["width"]),
+            str(sum(point["heads"])),
+            str(sum(point["widths"])),
             _STAGES[point["stage"]],
             shown(point["agreement"]),
             "" if point["drop"] is None else f"{point['drop']:.2%}",
@@ -59,7 +66,9 @@ def curve_rows(report: Any) -> list[tuple[str, ...]]:
 
 
 def cautions(report: Any) -> list[str]:
-    return [each for each in (report["caution"], DOMAIN) if each]
+    point, heads = report["curve"][-1], report["size"]["heads"]["before"] / report["size"]["layers"]["before"]
+    filled = len(set(point["widths"])) > 1 or min(point["heads"]) < heads
+    return [each for each in (report["caution"], DOMAIN, filled and _ZEROS) if each]
 
 
 def advice(report: Any) -> str:
@@ -113,14 +122,14 @@ def draw_curve(axes: Any, report: Any) -> None:
     axes.plot(*final, "o", color=_BLUE, markersize=9, label=_STAGES["distilled"])
     if not report["held_out"]["metric"]:
         axes.axhline(limits["floor"], color=_RED, linestyle=":", label="floor")
-    axes.set_xlabel("speed-up in PyTorch")
+    axes.set_xlabel("speed-up")
     axes.set_ylabel(next(iter(report["held_out"]["agreement"])), parse_math=False)
     axes.legend(frameon=False)
     axes.spines[["top", "right"]].set_visible(False)
 
 
 def _draw_shares(axes: Any, report: Any) -> None:
-    pairs = {"speed": report["speed"], "size": report["size"]["bytes"]}
+    pairs = {"speed": report["speed"], "size": report["size"]["parameters"]}
     for name, part in (("", report["held_out"]), (", another domain", report["other_domain"])):
         if part["metric"] and part["metric"]["before"]:
             pairs[part["metric"]["name"] + name] = part["metric"]

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from taskzoo_export.shrink.anatomy import Anatomy, Shape
+from taskzoo_export.shrink.anatomy import Anatomy
 from taskzoo_export.shrink.feeding import Feed, tokens_in
 from taskzoo_export.shrink.lessons import Lesson
 from taskzoo_export.shrink.losses import Loss
+from taskzoo_export.shrink.shapes import Shape
 from taskzoo_export.shrink.survey import Ranking
 
 
@@ -31,11 +32,9 @@ class Student:
 
     def errors(self, lesson: Lesson) -> Tensor:
         """One for each layer, then the output's."""
-        anatomy, ranking, feed = self._anatomy, self._ranking, lesson.feed
-        states, errors = self.states(feed), []
-        for state, end in zip(states, self.shape.ends(anatomy.depth), strict=True):
-            felt = (state - lesson.output(anatomy, end)).flatten(0, 1) @ ranking.metrics[end]
-            errors.append((felt.square().mean(1) * ranking.of_tokens(end, feed)).mean())
+        anatomy, feed, states = self._anatomy, lesson.feed, self.states(lesson.feed)
+        ends = zip(states, self.shape.ends(anatomy.depth), strict=True)
+        errors = [self._ranking.felt(end, state - lesson.output(anatomy, end), feed) for state, end in ends]
         return torch.stack(
             [*errors, self._loss(anatomy.answer(states[-1], feed), lesson.answer(anatomy), len(feed[0]))]
         )

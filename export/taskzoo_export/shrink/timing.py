@@ -3,21 +3,18 @@
 import statistics
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
-from taskzoo import InputError, Network
+from taskzoo import Network
 from taskzoo.forward import Forward
-from taskzoo_export.shrink.anatomy import Anatomy, Shape
+from taskzoo_export.shrink.anatomy import Anatomy
 from taskzoo_export.shrink.feeding import Feed, tokens_in
+from taskzoo_export.shrink.shapes import Shape
 
 _ROUNDS = 3
 _SHORTEST_S = 0.02
-_NARROWEST = 8
-"""No shape has less than one in so many of the units."""
-_WIDTH_SHARES = (0.75, 0.45, 0)
-"""Of the original's width: round these lie the shapes that are tried."""
 
 
 class Clock:
@@ -57,53 +54,59 @@ class Clock:
         return (self() - start) / count
 
 
+def race_shapes(anatomy: Anatomy, shapes: Sequence[Shape], feeds: Sequence[Feed], clock: Clock) -> list[float]:
+    """Even the original's shape is a copy, so that all have their weights in the same kind of memory."""
+    return clock.race([anatomy.assemble(shape, anatomy.blank(shape)) for shape in shapes], feeds)
+
+
 @dataclass(frozen=True)
 class Costs:
     """Seconds for a token."""
 
-    depth: int
-    width: int
-    """The original's."""
+    original: Shape
+    """Without members of zeros."""
+    whole: float
+    """Of the original as it runs in PyTorch."""
     fixed: float
     layer: float
-    """Without its feed-forward units."""
+    """Without its heads and units."""
+    head: float
     unit: float
+    last_share: float = 1.0
+    """Of the tokens: a bundle runs its last feed-forward block on those that the task reads."""
 
     @classmethod
     def measure(cls, anatomy: Anatomy, feeds: Sequence[Feed], clock: Clock) -> "Costs":
-        depth, width = anatomy.depth, anatomy.width
-        every = tuple(range(depth))
-        shapes = [Shape(every, width), Shape(every, max(1, width // 4)), Shape((0,), width)]
-        # The whole is a copy too, so that all three have their weights in the same kind of memory.
-        networks = [anatomy.assemble(shape, anatomy.blank(shape)) for shape in shapes]
-        whole, narrow, single = clock.race(networks, feeds)
+        depth, heads, width = anatomy.depth, anatomy.attention.count, anatomy.feed_forward.count
+        every, few, narrow = tuple(range(depth)), max(1, heads // 3), max(1, width // 4)
+        few = few if anatomy.attention.divisible else heads
+        sizes = [(every, heads, width), (every, heads, narrow), (every, few, narrow), ((0,), few, narrow)]
+        whole, narrower, thin, single = race_shapes(anatomy, [Shape.even(*each) for each in sizes], feeds, clock)
         # The bounds matter only for a model so small that the timings are mostly noise.
-        layer = min(max(whole - single, 0.1 * whole) / (depth - 1), whole / depth) if depth > 1 else whole
-        unit = min(max(whole - narrow, 0) / depth / max(width - shapes[1].width, 1), 0.9 * layer / width)
-        return cls(depth, width, whole - depth * layer, layer - unit * width, unit)
-
-    def of(self, depth: int, width: int) -> float:
-        return self.fixed + depth * (self.layer + self.unit * width)
+        fixed = min(max(single - (thin - single) / (depth - 1), 0), whole / 2) if depth > 1 else 0
+        layer = (whole - fixed) / depth
+        units = min(max((whole - narrower) / depth * width / max(width - narrow, 1), 0.1 * layer), 0.85 * layer)
+        in_heads = min(max((narrower - thin) / depth * heads / max(heads - few, 1), 0.1 * layer), 0.98 * layer - units)
+        inputs, share = anatomy.network.inputs, 1.0
+        if "positions" in inputs:
+            share = min(sum(len(each[inputs.index("positions")]) for each in feeds) / sum(map(tokens_in, feeds)), 1)
+        return cls(anatomy.live(), whole, fixed, layer - units - in_heads, in_heads / heads, units / width, share)
 
     @property
-    def whole(self) -> float:
-        return self.of(self.depth, self.width)
+    def depth(self) -> int:
+        return len(self.original.layers)
 
-    def speedup(self, depth: int, width: int) -> float:
-        return self.whole / self.of(depth, width)
+    def of_members(self, depth: int) -> list[tuple[float, float]]:
+        """For each of so many layers, a head's and a unit's."""
+        return [(self.head, self.unit)] * (depth - 1) + [(self.head, self.unit * self.last_share)]
 
-    def sizes(self, speedup: float) -> list[tuple[int, int]]:
-        """A few (depth, width) that are so fast, from shallow and wide to deep and narrow."""
-        step = 64 if self.width >= 1024 else 8
-        widths = [self.width, *range(self.width // step * step, max(self.width // _NARROWEST, 1) - 1, -step)]
-        deepest: dict[int, int] = {}
-        for depth in range(1, self.depth + 1):
-            if width := next((each for each in widths if self.speedup(depth, each) >= speedup), None):
-                deepest[width] = depth
-        if not deepest:
-            raise InputError(
-                f"No shape is {speedup:g} times as fast on this machine: one narrow layer gives "
-                f"{self.speedup(1, widths[-1]):.2f}. Ask for a smaller --speedup."
-            )
-        nearest = {min(deepest, key=lambda each: abs(each - share * self.width)) for share in _WIDTH_SHARES}
-        return sorted((deepest[width], width) for width in nearest)
+    def of(self, shape: Shape) -> float:
+        layers = zip(self.of_members(len(shape.layers)), shape.heads, shape.widths, strict=True)
+        return self.fixed + sum(self.layer + head * heads + unit * width for (head, unit), heads, width in layers)
+
+    def speedup(self, shape: Shape) -> float:
+        return self.of(self.original) / self.of(shape)
+
+    def as_exported(self, shape: Shape) -> Shape:
+        """The shape that takes PyTorch the work that this one takes a bundle."""
+        return replace(shape, widths=(*shape.widths[:-1], max(1, round(shape.widths[-1] * self.last_share))))

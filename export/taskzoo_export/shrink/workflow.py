@@ -32,6 +32,8 @@ with needs_extra("export", "Shrinking"):
 log = logging.getLogger("taskzoo")
 
 _BATCH_TOKENS = {"cpu": 384, "cuda": 4096}
+_METHOD = 2
+"""Raise this when what an unfinished run stores changes."""
 
 
 def shrink(request: ShrinkRequest) -> Shrunk:
@@ -84,7 +86,7 @@ def _run(request: ShrinkRequest, texts: Texts, folder: Path) -> dict[str, Any]:
             f"The task '{request.found.plugin.name}' must write what it knows by name alone, with Distillation.files."
         )
     judged = judge.report(plan, reopened, feeds(texts.held_out))
-    sides = {"before": described, "after": reopened}
+    shapes = {"before": plan.costs.original, "after": plan.shape}
     report = {
         "task": request.found.plugin.name,
         "source": request.source.name,
@@ -92,9 +94,10 @@ def _run(request: ShrinkRequest, texts: Texts, folder: Path) -> dict[str, Any]:
         **judged,
         "caution": distillation.caution,
         "size": {
-            "layers": {"before": anatomy.depth, "after": len(plan.shape.layers)},
-            "width": {"before": anatomy.width, "after": plan.shape.width},
-            "parameters": {side: x.network.backbone.num_parameters() for side, x in sides.items()},
+            "layers": {side: len(shape.layers) for side, shape in shapes.items()},
+            "heads": {side: sum(shape.heads) for side, shape in shapes.items()},
+            "units": {side: sum(shape.widths) for side, shape in shapes.items()},
+            "parameters": {side: anatomy.parameters_of(shape) for side, shape in shapes.items()},
             "bytes": {"before": rewriter.original_bytes, "after": size_bytes},
         },
         "tried": plan.tried,
@@ -138,6 +141,7 @@ def _identity(request: ShrinkRequest) -> dict[str, Any]:
     return {
         "model": source.revision or folder_digest(source.folder)[:12],
         "task": request.found.plugin.name,
+        "method": _METHOD,
         **{name: short(getattr(request, name)) for name in ("data", "eval_data", "other_data")},
         **{name: getattr(request, name) for name in ("speedup", "layers", "width", "seed", "max_length", "device")},
     }
