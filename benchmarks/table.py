@@ -60,8 +60,8 @@ class Timer:
     def predict(self, way: str, length: str, count: int) -> Figures:
         """The peers' settings are searched for in Python, and kept for the other ways."""
         tuned = None if way == "python" else self._cell(f"python {length} {count}")
-        names = [OURS, *self.peers]
-        if count == MANY:  # only the peer that is fastest at ten
+        names = list(tuned["seconds"]) if tuned else [OURS, *self.peers]
+        if count == MANY and not tuned:  # only the peer that is fastest at ten
             names[1:] = [min(self.peers, key=self._cell(f"python {length} 10")["seconds"].get)]
         entrants = [self.entrant(way, name) for name in names]
         for entrant, name in zip(entrants[1:], names[1:], strict=True):
@@ -70,13 +70,12 @@ class Timer:
                 settings = {**settings, "batch_size": (1, 4)}
             entrant.contestant = replace(entrant.contestant, settings=settings)
 
-        input_s = self._pace(length)
         if count == MANY:
             size, calls = self._fitting(length), 2
-            warm_up = min(size, max(4, round(0.3 / input_s)))
+            warm_up = min(size, max(8, round(0.3 / self._pace(length))))
         else:
-            size, call_s = count, count * input_s + 0.3 * (way == "cli")
-            calls = min(200, max(2, round(self.seconds / 3 / call_s)))
+            call_s = tuned["seconds"][OURS] if tuned else self._ours(self._inputs(length, count))
+            size, calls = count, min(200, max(2, round(self.seconds / 3 / (call_s + 0.3 * (way == "cli")))))
             warm_up = count * max(1, calls // 6)
         if tuned:  # each command starts cold, and a server needs only to load
             warm_up = 2 * (way == "http")
@@ -95,14 +94,9 @@ class Timer:
 
     def growth(self, kind: str) -> Figures:
         """Ten times the input, in Python: short inputs in a call, or the words of one document."""
-        size = self._fitting("short") // 10 or 1 if kind == "inputs" else self.case.document_words
-        ours = self.entrant("python", OURS)
-
-        def seconds(size: int) -> float:
-            inputs = self._inputs("short", size) if kind == "inputs" else self._inputs(size, 1)
-            return ours.seconds(inputs, self.case.options)
-
-        before, large, after = map(seconds, (size, 10 * size, size))
+        size = self._fitting("short") // 10 if kind == "inputs" else self.case.document_words
+        calls = (self._inputs("short", x) if kind == "inputs" else self._inputs(x, 1) for x in (size, 10 * size, size))
+        before, large, after = map(self._ours, calls)
         return {"inputs": size, "seconds": {"once": (before + after) / 2, "ten times": large}}
 
     def evaluate(self) -> Figures:
@@ -113,7 +107,7 @@ class Timer:
         inputs = write_lines(self.folder / "inputs.jsonl", [x for each in records for x in self.case.unlabelled(each)])
         keywords = json.dumps(self._cell(f"python {length} 10")["settings"][name])
         commands = {
-            OURS: self._taskzoo("evaluate", self.bundle, "--data", data),
+            OURS: self._taskzoo("evaluate", self.bundle, "--data", data, "--json"),
             name: [*self._standalone(name), keywords, inputs, self.folder / "results.jsonl"],
         }
         seconds = dict.fromkeys(commands, 0.0)
@@ -124,10 +118,11 @@ class Timer:
     def export(self) -> Figures:
         """The peer only converts, and checks nothing."""
         name, peer = next(iter(self.peers.items()))
-        ours, start = self._seconds(self._taskzoo("export", self.case.model, "-o", self.folder / "bundle")), time.time()
+        ours = self._seconds(self._taskzoo("export", self.case.model, "-o", self.folder / "bundle"))
+        start = time.perf_counter()
         with Process(peer) as process:
             process.call("convert", dict(peer.config), self.folder / "converted")
-        return {"inputs": 1, "seconds": {OURS: ours, name: time.time() - start}}
+        return {"inputs": 1, "seconds": {OURS: ours, name: time.perf_counter() - start}}
 
     def train(self) -> Figures:
         """One epoch, from the start of Python to the saved checkpoint."""
@@ -145,21 +140,16 @@ class Timer:
         return {"inputs": len(records), "seconds": {name: self._seconds(each) for name, each in commands.items()}}
 
     def _entrant(self, way: str, name: str) -> Entrant:
-        if way == "python":
-            ours = name == OURS
-            contestant = (
-                bundle_contestant(name, Bundle.open(self.bundle), "cpu", self.threads) if ours else self.peers[name]
-            )
+        if name == OURS:
+            contestant = bundle_contestant(name, Bundle.open(self.bundle), "cpu", self.threads)
+            server = self._taskzoo("serve", f"m={self.bundle}", "--port", "PORT")
+            command = self._taskzoo("run", self.bundle, "--input", "INPUT", "-o", "OUTPUT")
         else:
-            if name != OURS:
-                program = [*self._standalone(name), *(["PORT"] if way == "http" else ["KEYWORDS", "INPUT", "OUTPUT"])]
-            elif way == "http":
-                program = self._taskzoo("serve", f"m={self.bundle}", "--port", "PORT")
-            else:
-                program = self._taskzoo("run", self.bundle, "--input", "INPUT", "-o", "OUTPUT")
-            config = {"server" if way == "http" else "command": list(map(str, program)), "folder": self.folder}
-            settings = self.peers[name].settings if name != OURS else {}
-            contestant = Contestant(name, cache.ROOT / "table_runner.py", config, settings)
+            contestant, program = self.peers[name], self._standalone(name)
+            server, command = [*program, "PORT"], [*program, "KEYWORDS", "INPUT", "OUTPUT"]
+        if way != "python":
+            config = {"server": server} if way == "http" else {"command": command, "folder": self.folder}
+            contestant = Contestant(name, cache.ROOT / "table_runner.py", config, contestant.settings)
         entrant = Entrant(self.stack, contestant, self._inputs("short", 1)[0], self.case.options, once=True)
         if (way, name) == ("python", OURS):
             entrant.call("warm_up")  # as its server does
@@ -179,10 +169,11 @@ class Timer:
 
     def _pace(self, length: str) -> float:
         """About the seconds that taskzoo takes for an input among many."""
-        if known := self.cells.get(f"python {length} {MANY}") or self.cells.get(f"python {length} 10"):
-            return known["seconds"][OURS] / known["inputs"]
-        ours = self.entrant("python", OURS)
-        return min(ours.seconds(self._inputs(length, 1), self.case.options) for _ in range(3))
+        known = self.cells.get(f"python {length} {MANY}") or self._cell(f"python {length} 10")
+        return known["seconds"][OURS] / known["inputs"]
+
+    def _ours(self, inputs: Sequence[Any]) -> float:
+        return self.entrant("python", OURS).seconds(inputs, self.case.options)
 
     def _fitting(self, length: str) -> int:
         """The inputs of a call of many: two such calls fill the time."""

@@ -248,3 +248,16 @@ def test_a_suites_target_is_judged_against_the_best_peer(monkeypatch, figure, pe
     workloads = [Workload("bulk", [], []), Workload("one", [], [], per_call=1)]
     verdict = frame["judge"](frame["Target"](figure, peers, wanted), figures, workloads)
     assert (verdict["best"], verdict["ratio"], verdict["result"]) == pytest.approx(expected)
+
+
+def test_the_table_sets_each_cell_against_its_fastest_peer(monkeypatch):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    markdown = runpy.run_path(str(BENCHMARKS / "table_layout.py"))["markdown"]
+    cells = {
+        "cli short 1": {"inputs": 1, "seconds": {"taskzoo": 0.4, "slow": 0.8, "quick": 0.3}},
+        "cli short 10000": {"inputs": 600, "seconds": {"taskzoo": 2, "slow": 3}},
+        "growth document": {"inputs": 600, "seconds": {"once": 0.5, "ten times": 4}},
+    }
+    text = markdown({"ner": cells})
+    assert "| CLI | **0.75x**, 400 ms | not run | 1.50x, 600 in 2.00 s | not run |" in text
+    assert "| ner | not run | 8.0x: 600 in 0.50 s, 6,000 in 4.00 s |" in text

@@ -153,6 +153,16 @@ def test_templates_are_sandboxed(template, error, message):
         reciting(template=template)[0].predict(["Hi"], chat=True)
 
 
+def test_a_run_longer_than_any_text_bans_nothing():
+    assert reciting("abab")[0].predict(["a"], no_repeat_ngram_size=10**30)[0].text == "bab"
+
+
+def test_likelihoods_share_steps():
+    model, decoder = reciting("abc", "abcde")
+    assert [each.tokens for each in model.likelihood(["abc", "abcde"])] == [2, 4]
+    assert decoder.steps == [[2, 4]]
+
+
 def test_sequences_join_and_leave_between_steps():
     model, decoder = reciting("abcdefgh", "xyz12")
     first = model.stream("ab")

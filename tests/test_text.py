@@ -37,6 +37,16 @@ def test_a_huge_text_is_cut_where_transformers_cuts_it(tokenizers, text):
     assert usage.truncated == (len(library(text)["input_ids"]) > 17)
 
 
+@pytest.mark.parametrize("sizes", [(200, 3), (3, 200), (200, 201), (201, 200), (20, 19), (19, 200)])
+def test_a_huge_pair_is_cut_where_transformers_cuts_it(tokenizers, sizes):
+    library, encoder = tokenizers
+    for limit in (17, 18):  # with an odd room, the longer side keeps one more token
+        encoder = TextEncoder(encoder.tokenizer.to_str(), limit)
+        first, second = ("a " * sizes[0]).strip(), ("b " * sizes[1]).strip()
+        expected = library(first, second, truncation=True, max_length=limit)["input_ids"]
+        assert encoder.pairs([first], [second]).tokens["input_ids"].tolist() == expected
+
+
 @seeded
 @given(st.integers(0, 200), st.integers(1, 40), st.data())
 def test_windows_cover_everything(count, size, data):

@@ -6,12 +6,14 @@ from pathlib import Path
 
 from taskzoo.errors import InputError
 
+MAX_THREADS = 1024
+
 
 def thread_count(requested: int | None = None) -> int:
     """`requested`, or else the smaller of the affinity mask and the container's CPU quota."""
     if requested is not None:
-        if requested < 1:
-            raise InputError(f"threads must be at least 1, not {requested}.")
+        if not isinstance(requested, int) or not 1 <= requested <= MAX_THREADS:
+            raise InputError(f"threads must be a whole number from 1 to {MAX_THREADS}, not {requested!r}.")
         return requested
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     # Rounded down: a thread beyond the quota gets the whole group throttled.

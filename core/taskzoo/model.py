@@ -194,6 +194,6 @@ def check_device(device: str) -> None:
 
 def length_limit(requested: int | None, limit: int) -> int:
     """The user's `max_length` if the model can take it, else the model's own."""
-    if requested is not None and not 0 < requested <= limit:
-        raise InputError(f"--max-length must be between 1 and this model's limit of {limit}, not {requested}.")
+    if requested is not None and not (isinstance(requested, int) and 0 < requested <= limit):
+        raise InputError(f"--max-length must be between 1 and this model's limit of {limit}, not {requested!r}.")
     return requested or limit

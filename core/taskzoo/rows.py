@@ -4,6 +4,7 @@ import struct
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import accumulate, groupby, pairwise
 from typing import Literal, Self
 
 import numpy as np
@@ -113,27 +114,25 @@ def equal_length_batches(rows: Rows, axis: Axis, max_batch_tokens: int) -> Itera
 
     With no padding there is no wasted work and no mask, and a row's numbers cannot depend on its neighbours.
     """
-    order = np.argsort(-rows.lengths, kind="stable")
-    if axis == "position":
-        assert rows.positions is not None, "rows for a 'position' network need Rows.at(positions)"
-        by_token = np.argsort(rows.positions, kind="stable")
-        bounds = np.searchsorted(rows.positions[by_token], np.append(rows.starts, rows.lengths.sum()))
-    for group in np.split(order, np.flatnonzero(np.diff(rows.lengths[order])) + 1):
-        length = int(rows.lengths[group[0]])
-        size = max(1, max_batch_tokens // length)
-        for first in range(0, len(group), size):
-            members = group[first : first + size]
-            index = rows.starts[members, None] + np.arange(length)
-            feed = {name: values[index] for name, values in rows.tokens.items()}
-            if axis == "item":
-                yield Batch(feed, members)
-            elif axis == "token":
-                yield Batch(feed, index.ravel())
-            elif rows.positions is not None:
-                chosen = np.concatenate([by_token[bounds[row] : bounds[row + 1]] for row in members])
-                if len(chosen):
-                    feed["positions"] = np.searchsorted(index.ravel(), rows.positions[chosen])
-                    yield Batch(feed, chosen)
+    # Once they are in order, a batch is a slice.
+    rows, destination = rows.take(np.argsort(-rows.lengths, kind="stable"), axis)
+    shapes, bounds = [], [0]
+    for length, run in groupby(rows.lengths.tolist()):
+        count, most = len(list(run)), max(1, max_batch_tokens // length)
+        for first in range(0, count, most):
+            shapes.append((min(most, count - first), length))
+            bounds.append(bounds[-1] + shapes[-1][0] * length)
+    cuts = bounds if axis == "token" else [0, *accumulate(items for items, _ in shapes)]
+    if (positions := rows.positions) is not None:
+        order = positions.argsort(kind="stable")
+        positions, destination = positions[order], destination[order]
+        cuts = positions.searchsorted(bounds).tolist()
+    for shape, (start, stop), (first, last) in zip(shapes, pairwise(bounds), pairwise(cuts), strict=True):
+        if first < last:
+            feed = {name: values[start:stop].reshape(shape) for name, values in rows.tokens.items()}
+            if positions is not None:
+                feed["positions"] = positions[first:last] - start
+            yield Batch(feed, destination[first:last])
 
 
 def assemble(rows: Rows, axis: Axis, parts: Iterator[tuple[Ints, Floats]]) -> Floats:

@@ -13,11 +13,11 @@ from taskzoo.rows import Rows, flat
 from taskzoo.usage import record
 
 # Before tokenising a huge text only to cut it, try a prefix of this many characters for each token wanted.
-_PREFIX_CHARS_PER_TOKEN = 32
+_PREFIX_CHARS_PER_TOKEN = 16
 # An encoding takes about 100 bytes a token, so only this many are held before they are cut.
 _TEXTS_AT_ONCE = 1024
-# The tokenizer's call for one text is the quickest, but it holds the GIL, and so stops a server's other threads.
-_LONE_TEXT_CHARS = 2000
+# A millisecond's work, done a text at a time: the tokenizer's threads would spin for as long on the engine's cores.
+_FEW_CHARS = 3000
 
 
 def check_text(value: object, what: str = "it") -> str:
@@ -74,13 +74,12 @@ class Template:
     def rows(self, *columns: Sequence[Sequence[int]]) -> Rows:
         """One row for each text, or each pair, of token ids."""
         count = len(columns[0])
-        if count == 1 and len(columns) == 1 and len(self._specials) == 2:  # lists are quicker for a lone text
-            (before, before_types), (after, after_types) = self._specials
-            text = columns[0][0]
-            both = np.array(
-                ([*before, *text, *after], before_types + self._text_types * len(text) + after_types), np.int64
-            )
-            return Rows(np.array([both.shape[1]], np.int64), {"input_ids": both[0], "token_type_ids": both[1]})
+        if count == 1:  # lists are quicker for a lone row
+            ids, kinds = self._specials[0]
+            for (text,), kind, after in zip(columns, self._text_types, self._specials[1:], strict=True):
+                ids, kinds = [*ids, *text, *after[0]], kinds + [kind] * len(text) + after[1]
+            both = flat([ids, kinds]).reshape(2, -1)
+            return Rows(np.array([len(ids)], np.int64), {"input_ids": both[0], "token_type_ids": both[1]})
         pieces: list[Sequence[Sequence[int]]] = [[self._specials[0][0]] * count]
         for texts, (ids, _) in zip(columns, self._specials[1:], strict=True):
             pieces += [texts, [ids] * count]
@@ -117,51 +116,59 @@ class TextEncoder:
 
     def encode(self, texts: Sequence[str]) -> list[Encoding]:
         """Whole texts without special tokens, with offsets in code points and word ids."""
-        if len(texts) == 1 and len(texts[0]) <= _LONE_TEXT_CHARS:  # spares waking the tokenizer's threads
-            return [self.tokenizer.encode(texts[0], add_special_tokens=False)]
+        if _are_few(texts):
+            return [self.tokenizer.encode(text, add_special_tokens=False) for text in texts]
         return list(self.tokenizer.encode_batch(list(texts), add_special_tokens=False))
 
     def texts(self, texts: Sequence[str]) -> Rows:
         """A row for each text, cut at the limit. Cuts are counted."""
         room = self.max_length - self.single.special_count
-        kept = []
-        for first in range(0, len(texts), _TEXTS_AT_ONCE):
-            ids = self._leading_ids(texts[first : first + _TEXTS_AT_ONCE])
-            if max(map(len, ids)) > room:
-                record(truncated=sum(len(row) > room for row in ids))
-                ids = [row[:room] for row in ids]
-            kept += ids
-        return self.single.rows(kept)
+        ids = self._leading_ids(texts)
+        if cut := sum(len(row) > room for row in ids):
+            record(truncated=cut)
+            ids = [row[:room] for row in ids]
+        return self.single.rows(ids)
 
     def pairs(self, firsts: Sequence[str], seconds: Sequence[str]) -> Rows:
         """A row for each pair; the longer side is cut first, as transformers does. Cuts are counted."""
         room = self.max_length - self.pair.special_count
-        left, right = self._leading_ids(firsts), self._leading_ids(seconds)
+        ids = self._leading_ids([*firsts, *seconds])
+        left, right = ids[: len(firsts)], ids[len(firsts) :]
+        whole_lengths: dict[str, int] = {}
         for index, (a, b) in enumerate(zip(left, right, strict=True)):
             if len(a) + len(b) > room:
                 record(truncated=1)
-                if min(len(a), len(b)) >= 2 * self.max_length:  # their leading ids do not tell which is longer
-                    a, b = self._ids([firsts[index], seconds[index]])
-                shorter = min(len(a), len(b), room // 2)
-                keep = shorter if len(a) <= len(b) else room - shorter
+                lengths = [len(a), len(b)]
+                if min(lengths) > self.max_length:  # their leading ids do not tell which is longer
+                    pair = firsts[index], seconds[index]
+                    whole_lengths |= {x: len(self._encodings([x])[0]) for x in pair if x not in whole_lengths}
+                    lengths = [whole_lengths[x] for x in pair]
+                shorter = min(*lengths, room // 2)
+                keep = shorter if lengths[0] <= lengths[1] else room - shorter
                 left[index], right[index] = a[:keep], b[: room - keep]
         return self.pair.rows(left, right)
 
-    def _ids(self, texts: Sequence[str]) -> list[list[int]]:
-        if len(texts) == 1:
-            return [self.encode(texts)[0].ids]
-        distinct = list(dict.fromkeys(texts))  # a reranker's query is in every pair
-        encodings = self.tokenizer.encode_batch_fast(distinct, add_special_tokens=False)
-        ids = {text: each.ids for text, each in zip(distinct, encodings, strict=True)}
-        return [ids[text] for text in texts]
+    def beginning(self, text: str) -> str:
+        """All of a text, or enough of it to give the same tokens until well past the limit."""
+        chars = _PREFIX_CHARS_PER_TOKEN * self.max_length
+        while chars < len(text) and len(self._encodings([text[:chars]])[0]) < 2 * self.max_length:
+            chars *= 4
+        return text[:chars]
 
     def _leading_ids(self, texts: Sequence[str]) -> list[list[int]]:
-        """Ids that are exact well past the limit, without tokenising the whole of a book."""
-        chars = _PREFIX_CHARS_PER_TOKEN * self.max_length
-        if max(map(len, texts)) <= chars:
-            return self._ids(texts)
-        ids = self._ids([text[:chars] for text in texts])
-        for index, text in enumerate(texts):
-            if len(text) > chars and len(ids[index]) < 2 * self.max_length:
-                ids[index] = self._ids([text])[0]
-        return ids
+        """Each text's ids up to one past the limit."""
+        distinct, found = list(dict.fromkeys(texts)), {}  # a reranker's query is in every pair
+        for first in range(0, len(distinct), _TEXTS_AT_ONCE):
+            part = distinct[first : first + _TEXTS_AT_ONCE]
+            for text, encoding in zip(part, self._encodings(list(map(self.beginning, part))), strict=True):
+                found[text] = encoding.ids[: self.max_length + 1]
+        return [found[text] for text in texts]
+
+    def _encodings(self, texts: Sequence[str]) -> list[Encoding]:
+        """Without offsets, which take time."""
+        calls = [[text] for text in texts] if _are_few(texts) else [texts]
+        return [each for call in calls for each in self.tokenizer.encode_batch_fast(call, add_special_tokens=False)]
+
+
+def _are_few(texts: Sequence[str]) -> bool:
+    return sum(map(len, texts)) <= _FEW_CHARS

@@ -72,10 +72,10 @@ class ClassificationPipeline(Pipeline):
             scores = np.exp(-np.logaddexp(0, -logits))
         else:
             scores = softmax(logits) if activation == "softmax" else logits
-        order = np.argsort(-logits, axis=1, kind="stable")[:, : options.top_k]
+        order = (-logits).argsort(kind="stable")[:, : options.top_k]
         return [
-            [Prediction(names[index], score) for index, score in zip(*row, strict=True)]
-            for row in zip(order.tolist(), np.take_along_axis(scores, order, 1).tolist(), strict=True)
+            [Prediction(names[index], row[index]) for index in best]
+            for best, row in zip(order.tolist(), scores.tolist(), strict=True)
         ]
 
     def observe(self, inputs: Sequence[Input], options: ClassificationOptions) -> list[Floats]:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from taskzoo import Floats, InputError, Measure, Pipeline, PipelineRequest, option
+from taskzoo import Floats, InputError, Measure, Model, Pipeline, PipelineRequest, option
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -52,11 +52,8 @@ class EmbeddingPipeline(Pipeline):
             skip = [next(n for each, n in lengths.items() if text.startswith(each)) for text in texts]
             rows = rows.with_tokens(pooled=(rows.places >= np.repeat(skip, rows.lengths)).astype(np.int64))
         vectors = self.run(rows)[:, :dimensions]
-        return (
-            unit(vectors)
-            if (self.settings["normalize"] and options.normalize is None) or options.normalize
-            else vectors
-        )
+        normalize = self.settings["normalize"] if options.normalize is None else options.normalize
+        return unit(vectors) if normalize else vectors
 
     def join(self, parts: Sequence[Floats], options: EmbeddingOptions) -> Floats:
         return np.concatenate(parts) if parts else np.empty((0, self._dimensions(options)), np.float32)
@@ -107,3 +104,8 @@ class EmbeddingPipeline(Pipeline):
     def _prompt_length(self, prompt: str) -> int:
         """The tokens that pooling leaves out: the prompt's and the special ones before it."""
         return self.encoder.single.start() + len(self.encoder.encode([prompt])[0]) if prompt else 0
+
+
+def prompts(model: Model) -> dict[str, str]:
+    """What `prompt_name` may name."""
+    return dict(model.pipeline.settings["prompts"])

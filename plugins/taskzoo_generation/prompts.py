@@ -10,9 +10,6 @@ from taskzoo_generation.chat import ChatTemplate, Messages
 
 Prompt = str | Messages
 
-_CHARS_PER_TOKEN = 32
-"""A text longer than this for each token of the context is not tokenised whole only to be refused."""
-
 
 @dataclass(frozen=True)
 class Pair:
@@ -38,7 +35,7 @@ class Target:
 
 class Prompts:
     def __init__(self, encoder: TextEncoder, settings: Mapping[str, Any]) -> None:
-        self._tokenizer, self._limit, self._settings = encoder.tokenizer, encoder.max_length, settings
+        self._encoder, self._tokenizer, self._settings = encoder, encoder.tokenizer, settings
 
     def tokens(self, prompt: Prompt) -> list[int]:
         """A prompt of any length. An empty one is the model's start token."""
@@ -46,13 +43,12 @@ class Prompts:
 
     def fitting(self, prompt: Prompt) -> list[int]:
         """The same, or InputError if it passes the context."""
-        text, most = self._text(prompt), _CHARS_PER_TOKEN * self._limit
-        tokens = self._encode(text[:most], isinstance(prompt, str))
-        if len(text) > most and len(tokens) < 2 * self._limit:
-            tokens, most = self.tokens(prompt), len(text)
-        if len(tokens) > self._limit:
-            count = f"{'over ' if len(text) > most else ''}{len(tokens)}"
-            raise InputError(f"the prompt has {count} tokens, and the model's context holds {self._limit}. Shorten it.")
+        text, limit = self._text(prompt), self._encoder.max_length
+        beginning = self._encoder.beginning(text)
+        tokens = self._encode(beginning, isinstance(prompt, str))
+        if len(tokens) > limit:
+            count = f"{'over ' if len(beginning) < len(text) else ''}{len(tokens)}"
+            raise InputError(f"the prompt has {count} tokens, and the model's context holds {limit}. Shorten it.")
         return tokens
 
     def targets(self, example: str | Pair | Messages, *, end_text: bool = False) -> list[Target]:

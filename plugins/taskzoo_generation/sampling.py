@@ -96,7 +96,7 @@ def _nucleus(ids: Ints, chances: Floats, share: float) -> tuple[Ints, Floats]:
 def followers(tokens: Sequence[int], size: int) -> Ints:
     """The places just after each earlier occurrence of the last `size` tokens."""
     array = np.asarray(tokens)
-    places = np.arange(size, len(array))
+    places = np.arange(min(size, len(array)), len(array))
     for back in range(1, min(size, len(array)) + 1):
         places = places[array[places - back] == array[-back]]
     return places

@@ -33,11 +33,11 @@ def windows_of(encoder: TextEncoder, inputs: Sequence[Input]) -> tuple[Windows, 
     most = (encoder.max_length - encoder.pair.special_count) // 2
     if most < 1:
         raise ModelError(f"A limit of {encoder.max_length} tokens leaves no room for a question. Raise --max-length.")
-    questions = []
-    for item, tokens in zip(inputs, encoder.encode([item["question"] for item in inputs]), strict=True):
+    questions, texts = [], [encoder.beginning(item["question"]) for item in inputs]
+    for text, tokens in zip(texts, encoder.encode(texts), strict=True):
         if len(tokens) > most:  # cut as text, since a token may be part of a character
             record(truncated=1)
-            (tokens,) = encoder.encode([item["question"][: tokens.offsets[most][0]].rstrip()])
+            (tokens,) = encoder.encode([text[: tokens.offsets[most][0]].rstrip()])
         questions.append(tokens.ids[:most])
     distinct = list(dict.fromkeys(item["context"] for item in inputs))
     encodings = dict(zip(distinct, encoder.encode(distinct), strict=True))

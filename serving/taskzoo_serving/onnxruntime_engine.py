@@ -3,7 +3,8 @@
 import mmap
 import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,8 @@ _TOKENS_BEFORE_APART = 1024
 """Workers need a second session. Whatever the model's size, it takes as long to make as it saves on this many."""
 _SHARED_EFFICIENCY = 0.85
 """Of threads that share one batch, against threads that have one each."""
+_TINY_BYTES, _TINY_TOKENS = 8 << 20, 64
+"""Under both of these, a batch's products are over before a second thread can help."""
 
 
 def check(device: str) -> str:
@@ -104,12 +107,14 @@ class OnnxRuntimeEngine:
         try:
             alone = len(self._callers) == 1
             if alone and len(rows) == 1:  # batching would add a tenth to the time of one sentence
-                return self._run_whole(rows, self._threads)
+                tiny = self._stored.size_bytes < _TINY_BYTES and rows.lengths[0] < _TINY_TOKENS
+                return self._run_whole(rows, 1 if tiny else self._threads)
             batches = list(equal_length_batches(rows, self._axis, MAX_BATCH_TOKENS))
-            if alone and not self._worth_parting([batch.feed["input_ids"].size for batch in batches]):
-                return assemble(rows, self._axis, (self._run(batch, self._threads) for batch in batches))
-            # Closing map's iterator cancels the batches not yet begun, so Ctrl-C and errors end the work at once.
-            return assemble(rows, self._axis, self._workers.map(self._run, batches))
+            if not alone:  # closing map's iterator cancels the batches not yet begun
+                return assemble(rows, self._axis, self._workers.map(self._run, batches))
+            if self._worth_parting([batch.feed["input_ids"].size for batch in batches]):
+                return assemble(rows, self._axis, self._run_apart(iter(batches)))
+            return assemble(rows, self._axis, (self._run(batch, self._threads) for batch in batches))
         finally:
             self._callers.remove(caller)
 
@@ -129,6 +134,21 @@ class OnnxRuntimeEngine:
             return False
         self._partable_tokens += sum(sizes)
         return 1 in self._sessions or self._partable_tokens >= _TOKENS_BEFORE_APART
+
+    def _run_apart(self, batches: Iterator[Batch]) -> Iterator[tuple[Ints, Floats]]:
+        """The caller is one of the workers, so no thread has to be woken for each batch."""
+        done: deque[tuple[Ints, Floats]] = deque()
+        others = [self._workers.submit(done.extend, map(self._run, batches)) for _ in range(self._threads - 1)]
+        try:
+            for batch in batches:
+                yield self._run(batch)
+                while done:
+                    yield done.popleft()
+        finally:
+            deque(batches, 0)  # leaves the others nothing to begin, so Ctrl-C and errors end the work at once
+        for each in others:
+            each.result()
+        yield from done
 
     def _run_whole(self, rows: Rows, threads: int) -> Floats:
         """Rows of equal length, as one batch."""
