@@ -61,6 +61,10 @@ def test_a_dash_is_standard_input_or_output(command):
     assert (result.stderr, files()) == ("", [])
 
 
+def test_standard_input_cannot_score_two_models(command):
+    assert "only once" in command("evaluate", STORED / "mlm", STORED / "mlm", "--data", "-", stdin="Ola").stderr
+
+
 def test_texts_and_pairs_share_a_parquet_file(command):
     sources = saved("a.jsonl", "Ola"), saved("b.jsonl", {"text": "Kim", "text_pair": "Zed"})
     command("run", CLASSIFIER, "--input", sources[0], "--input", sources[1], "-o", "out.parquet")

@@ -1,5 +1,6 @@
 """Runs a model over data of any size, a chunk at a time."""
 
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -37,13 +38,14 @@ def predict_chunks(
 
 def check_apart(data: Data, output: Path) -> None:
     """Refuse an output that would replace its input, or be read as input by the next run."""
+    written = Path(os.path.realpath(output))
     for source in data.sources:
-        path = Data((source,)).path
-        if path and path.exists() and output.exists() and output.samefile(path):
+        if (path := Data((source,)).path) is None:
+            continue
+        read = Path(os.path.realpath(path))
+        if read.is_file() and written.is_file() and written.samefile(read):
             raise OutputError(f"{output} is the input too, and would be lost. Choose another --output.")
-        if path and (
-            output.resolve().is_relative_to(path.resolve()) or path.resolve().is_relative_to(output.resolve())
-        ):
+        if written.is_relative_to(read) or read.is_relative_to(written):
             raise OutputError(f"The input {source} and the output {output} overlap. Choose another --output.")
 
 

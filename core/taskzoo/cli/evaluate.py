@@ -56,6 +56,8 @@ def evaluate(
     # A missing file, like a missing model or a wrong flag, is found before any work is spent.
     if data:
         labelled.split()
+    if "-" in data and len(models) > 1:
+        raise click.UsageError("Standard input can be read only once, so it serves one model. Name a file.")
     named = [find(name, settings["task"]) for name in models]
     for found in named:
         parse(found.plugin.task.evaluate_options, options)

@@ -117,12 +117,13 @@ def run(
     model: Model = found.load(device, threads, max_length)
     typed = [fields] if fields else list(texts)
     with counting() as usage, Progress("Row") as progress:
-        if write:
-            chunks = predict_chunks(model, data, options, progress.update) if sources else None
-            write(chunks or [(typed, model.predict(typed, **options))])
+        if write and sources:
+            write(predict_chunks(model, data, options, progress.update))
+        elif write:
+            write([(typed, model.predict(typed, **options))])
         elif sources:
-            with common.printing():  # results that scroll past show the progress by themselves
-                shown = None if sys.stdout.isatty() else progress.update
+            shown = None if sys.stdout.isatty() else progress.update  # results that scroll past show it by themselves
+            with common.printing():
                 write_jsonl(predict_chunks(model, data, options, shown), sys.stdout.buffer)
         else:
             _show(model, typed, options, as_json)
@@ -135,9 +136,10 @@ def _show(model: Model, inputs: Sequence[Any], options: dict[str, Any], as_json:
     if as_json:
         common.show_json(model.predict(inputs, **options))
     elif (pieces := _pieces(model, inputs, options)) is not None:
-        for piece in pieces:
-            click.echo(piece, nl=False)
-        click.echo()
+        with common.printing():
+            for piece in pieces:
+                click.echo(piece, nl=False)
+            click.echo()
     else:
         common.show(model.pipeline.render(inputs, model.predict(inputs, **options)))
 

@@ -11,9 +11,6 @@ from unittest.mock import DEFAULT, patch
 from taskzoo import InputError, TaskzooError, needs_extra
 from taskzoo.cpu import thread_count
 
-# Ray reads this as it is imported. The notice is of arguments that Ray Data itself passes and keeps alive.
-os.environ.setdefault("RAY_DEDUP_LOGS_SKIP_REGEX", "has constructor arguments in the object store")
-
 with needs_extra("ray", "Running on Ray"):
     import ray
     from ray._private import ray_constants, services
@@ -44,6 +41,8 @@ def cluster(address: str = LOCAL) -> Iterator[None]:
         return
     with ExitStack() as stack:
         stack.enter_context(patch.dict(os.environ, _ENVIRONMENT))
+        # Ray 2.61 otherwise logs as an error, on every run, that Ray Data passes its actors' arguments by reference.
+        os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
         stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))  # it is read at import
         stack.callback(ray.shutdown)
         try:
