@@ -3,22 +3,8 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from taskzoo import (
-    TEXT,
-    EvaluateRequest,
-    Export,
-    ExportRequest,
-    Fit,
-    Pipeline,
-    PipelineRequest,
-    Scores,
-    Source,
-    Task,
-    TrainRequest,
-    ZooModel,
-    hookimpl,
-    needs_extra,
-)
+import taskzoo
+from taskzoo import Fit, hookimpl
 from taskzoo_classification.data import PAIRS, read_samples
 from taskzoo_classification.evaluate import score
 from taskzoo_classification.predict import ClassificationOptions, ClassificationPipeline, labels, rank
@@ -31,55 +17,55 @@ if TYPE_CHECKING:
     from taskzoo.testing import Kit
 
 
-def _recognise(source: Source) -> Fit:
+def _recognise(source: taskzoo.Source) -> Fit:
     return Fit.MADE_FOR if source.architecture.endswith("ForSequenceClassification") else Fit.NO
 
 
 @hookimpl
-def task() -> Task:
-    return Task(
+def task() -> taskzoo.Task:
+    return taskzoo.Task(
         summary="Classes, or one score, for a text or a pair; reranking",
         recognise=_recognise,
         samples=read_samples,
-        wire=ClassificationWire,
-        adopt=adopt,
-        hub_tags=("text-classification", "text-ranking", "zero-shot-classification"),
         default_base="distilbert/distilbert-base-uncased",
-        inputs=(PAIRS, TEXT),
+        inputs=(PAIRS, taskzoo.TEXT),
         options=ClassificationOptions,
         train_options=ClassificationTrainOptions,
         methods={"labels": labels, "rank": rank},
+        hub_tags=("text-classification", "text-ranking", "zero-shot-classification"),
+        wire=ClassificationWire,
+        adopt=adopt,
     )
 
 
 @hookimpl
-def pipeline(request: PipelineRequest) -> Pipeline:
+def pipeline(request: taskzoo.PipelineRequest) -> taskzoo.Pipeline:
     return ClassificationPipeline(request)
 
 
 @hookimpl
-def train(request: TrainRequest) -> float:
-    with needs_extra("train", "Training"):
+def train(request: taskzoo.TrainRequest) -> float:
+    with taskzoo.needs_extra("train", "Training"):
         from taskzoo_classification.train import train_model
 
     return train_model(request)
 
 
 @hookimpl
-def evaluate(request: EvaluateRequest) -> Scores:
+def evaluate(request: taskzoo.EvaluateRequest) -> taskzoo.Scores:
     return score(request)
 
 
 @hookimpl
-def export(request: ExportRequest) -> Export:
-    with needs_extra("export", "Opening a checkpoint"):
+def export(request: taskzoo.ExportRequest) -> taskzoo.Export:
+    with taskzoo.needs_extra("export", "Opening a checkpoint"):
         from taskzoo_classification.export import describe
 
     return describe(request)
 
 
 @hookimpl
-def models() -> list[ZooModel]:
+def models() -> list[taskzoo.ZooModel]:
     return MODELS
 
 

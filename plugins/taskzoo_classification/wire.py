@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from taskzoo import Model
-from taskzoo.wire import Wire, WireRequest
+from taskzoo import Model, Wire, WireRequest
 from taskzoo_classification.predict import labels
 
 _TEXTS = (

@@ -1,6 +1,6 @@
 """The tested classifiers and rerankers. The first is the default."""
 
-from taskzoo.zoo import ZooModel
+from taskzoo import ZooModel
 
 MODELS = [
     ZooModel(

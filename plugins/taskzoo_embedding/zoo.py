@@ -1,6 +1,6 @@
 """The tested embedding models. The first is the default."""
 
-from taskzoo.zoo import ZooModel
+from taskzoo import ZooModel
 
 # E5 models were trained with these prompts. Only their model cards say so, and advise "query" for symmetric tasks.
 E5 = {"prompts": {"query": "query: ", "passage": "passage: ", "document": "passage: "}, "default_prompt": "query"}

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from taskzoo.testing import Kit, tiny_decoder
-from taskzoo.testing.kit import QUICKLY, TRIPS, write_jsonl
+from taskzoo.testing import QUICKLY, Kit, tiny_decoder
+from taskzoo.testing.kit import TRIPS, write_jsonl
 
 
 def make_kit(folder: Path) -> Kit:

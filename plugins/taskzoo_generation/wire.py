@@ -4,10 +4,10 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from taskzoo import InputError, Model
+from taskzoo import InputError, Model, Wire, WireRequest
 from taskzoo.options import parse
 from taskzoo.usage import record
-from taskzoo.wire import Wire, WireRequest, at_most, flag
+from taskzoo.wire import at_most, flag
 from taskzoo_generation.jobs import Generation
 from taskzoo_generation.predict import GenerationPipeline, Stream
 from taskzoo_generation.sampling import GenerationOptions

@@ -1,6 +1,6 @@
 """The tested language models. The first is the default."""
 
-from taskzoo.zoo import ZooModel
+from taskzoo import ZooModel
 
 MODELS = [
     ZooModel(

@@ -3,22 +3,8 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from taskzoo import (
-    EvaluateRequest,
-    Export,
-    ExportRequest,
-    Fit,
-    Pipeline,
-    PipelineRequest,
-    Scores,
-    Source,
-    Task,
-    TrainRequest,
-    ZooModel,
-    hookimpl,
-    needs_extra,
-)
-from taskzoo.distillation import distilling
+import taskzoo
+from taskzoo import Fit, hookimpl
 from taskzoo_mlm.data import read_samples
 from taskzoo_mlm.evaluate import score
 from taskzoo_mlm.predict import MlmOptions, MlmPipeline, recover
@@ -31,55 +17,55 @@ if TYPE_CHECKING:
     from taskzoo.testing import Kit
 
 
-def _recognise(source: Source) -> Fit:
+def _recognise(source: taskzoo.Source) -> Fit:
     return Fit.MADE_FOR if source.architecture.endswith(("ForMaskedLM", "BertForPreTraining")) else Fit.NO
 
 
 @hookimpl
-def task() -> Task:
-    return Task(
+def task() -> taskzoo.Task:
+    return taskzoo.Task(
         summary="Likely tokens for each mask",
         recognise=_recognise,
         samples=read_samples,
-        wire=MlmWire,
-        adopt=adopt,
-        distillation=distilling("classes"),
-        hub_tags=("fill-mask",),
         default_base="distilbert/distilbert-base-uncased",
         options=MlmOptions,
         train_options=MlmTrainOptions,
         methods={"recover": recover},
+        hub_tags=("fill-mask",),
+        wire=MlmWire,
+        adopt=adopt,
+        distillation=taskzoo.distilling("classes"),
     )
 
 
 @hookimpl
-def pipeline(request: PipelineRequest) -> Pipeline:
+def pipeline(request: taskzoo.PipelineRequest) -> taskzoo.Pipeline:
     return MlmPipeline(request)
 
 
 @hookimpl
-def train(request: TrainRequest) -> float:
-    with needs_extra("train", "Training"):
+def train(request: taskzoo.TrainRequest) -> float:
+    with taskzoo.needs_extra("train", "Training"):
         from taskzoo_mlm.train import train_model
 
     return train_model(request)
 
 
 @hookimpl
-def evaluate(request: EvaluateRequest) -> Scores:
+def evaluate(request: taskzoo.EvaluateRequest) -> taskzoo.Scores:
     return score(request)
 
 
 @hookimpl
-def export(request: ExportRequest) -> Export:
-    with needs_extra("export", "Opening a checkpoint"):
+def export(request: taskzoo.ExportRequest) -> taskzoo.Export:
+    with taskzoo.needs_extra("export", "Opening a checkpoint"):
         from taskzoo_mlm.export import describe
 
     return describe(request)
 
 
 @hookimpl
-def models() -> list[ZooModel]:
+def models() -> list[taskzoo.ZooModel]:
     return MODELS
 
 

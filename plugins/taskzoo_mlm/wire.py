@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from taskzoo import InputError
+from taskzoo import InputError, Wire, WireRequest
 from taskzoo.options import parse
-from taskzoo.wire import Wire, WireRequest, at_most
+from taskzoo.wire import at_most
 from taskzoo_mlm.masks import mask_pattern
 from taskzoo_mlm.predict import DEFAULT_TOP_K, Candidate, MlmOptions
 

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from taskzoo.testing import Kit, tiny_checkpoint
-from taskzoo.testing.kit import QUICKLY, TRIPS
+from taskzoo.testing import QUICKLY, Kit, tiny_checkpoint
+from taskzoo.testing.kit import TRIPS
 
 
 def make_kit(folder: Path) -> Kit:

@@ -4,8 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from taskzoo import InputError
-from taskzoo.wire import Wire, WireRequest
+from taskzoo import InputError, Wire, WireRequest
 
 
 class NerWire(Wire):

@@ -3,23 +3,8 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from taskzoo import (
-    EvaluateRequest,
-    Export,
-    ExportRequest,
-    Fit,
-    HeadTrainOptions,
-    Pipeline,
-    PipelineRequest,
-    Scores,
-    Source,
-    Task,
-    TrainRequest,
-    ZooModel,
-    hookimpl,
-    needs_extra,
-)
-from taskzoo.distillation import distilling
+import taskzoo
+from taskzoo import Fit, hookimpl
 from taskzoo_qa.data import QUESTIONS, read_samples
 from taskzoo_qa.evaluate import score
 from taskzoo_qa.predict import QaOptions, QaPipeline
@@ -31,55 +16,55 @@ if TYPE_CHECKING:
     from taskzoo.testing import Kit
 
 
-def _recognise(source: Source) -> Fit:
+def _recognise(source: taskzoo.Source) -> Fit:
     return Fit.MADE_FOR if source.architecture.endswith("ForQuestionAnswering") else Fit.NO
 
 
 @hookimpl
-def task() -> Task:
-    return Task(
+def task() -> taskzoo.Task:
+    return taskzoo.Task(
         summary="The span of a context that answers a question",
         recognise=_recognise,
         samples=read_samples,
-        wire=QaWire,
-        adopt=adopt,
-        distillation=distilling("places"),
-        hub_tags=("question-answering",),
         default_base="distilbert/distilbert-base-uncased",
         inputs=(QUESTIONS,),
         options=QaOptions,
-        train_options=HeadTrainOptions,
+        train_options=taskzoo.HeadTrainOptions,
+        hub_tags=("question-answering",),
+        wire=QaWire,
+        adopt=adopt,
+        distillation=taskzoo.distilling("places"),
     )
 
 
 @hookimpl
-def pipeline(request: PipelineRequest) -> Pipeline:
+def pipeline(request: taskzoo.PipelineRequest) -> taskzoo.Pipeline:
     return QaPipeline(request)
 
 
 @hookimpl
-def train(request: TrainRequest) -> float:
-    with needs_extra("train", "Training"):
+def train(request: taskzoo.TrainRequest) -> float:
+    with taskzoo.needs_extra("train", "Training"):
         from taskzoo_qa.train import train_model
 
     return train_model(request)
 
 
 @hookimpl
-def evaluate(request: EvaluateRequest) -> Scores:
+def evaluate(request: taskzoo.EvaluateRequest) -> taskzoo.Scores:
     return score(request)
 
 
 @hookimpl
-def export(request: ExportRequest) -> Export:
-    with needs_extra("export", "Opening a checkpoint"):
+def export(request: taskzoo.ExportRequest) -> taskzoo.Export:
+    with taskzoo.needs_extra("export", "Opening a checkpoint"):
         from taskzoo_qa.export import describe
 
     return describe(request)
 
 
 @hookimpl
-def models() -> list[ZooModel]:
+def models() -> list[taskzoo.ZooModel]:
     return MODELS
 
 

@@ -3,7 +3,8 @@
 from collections.abc import Collection, Mapping
 from typing import Any, ClassVar
 
-from taskzoo.wire import Wire, WireRequest, at_most
+from taskzoo import Wire, WireRequest
+from taskzoo.wire import at_most
 from taskzoo_qa.spans import Answer
 
 _LIGHTHOUSE = (
