@@ -3,6 +3,7 @@
 import os
 from functools import cache
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 # ONNX Runtime's builds report usage to Microsoft unless this is set before their first import.
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
 
 def __getattr__(name: str) -> Any:
     # The public names are imported on first use, so that `taskzoo --help` needs neither numpy nor tokenizers.
-    if name == "__all__" or (not name.startswith("_") and name not in _submodules()):
+    if name == "__all__" or not (name.startswith("_") or _is_submodule(name)):
         api = import_module("taskzoo.api")
         if hasattr(api, name):
             return getattr(api, name)
@@ -26,7 +27,6 @@ def __dir__() -> list[str]:
 
 
 @cache
-def _submodules() -> set[str]:
-    from pkgutil import iter_modules
-
-    return {module.name for module in iter_modules(import_module(__name__).__path__)}
+def _is_submodule(name: str) -> bool:
+    """`from taskzoo import hooks` asks `__getattr__` before it looks for the module."""
+    return name.isidentifier() and find_spec(f"taskzoo.{name}") is not None

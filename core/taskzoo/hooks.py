@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING
 import pluggy
 
 from taskzoo.bundle import Bundle
-from taskzoo.task import EvaluateRequest, Export, ExportRequest, Pipeline, PipelineRequest, Scores, Task, TrainRequest
+from taskzoo.task import EvaluateRequest, Export, ExportRequest, Pipeline, PipelineRequest, Scores, Task
+from taskzoo.train_request import TrainRequest
 from taskzoo.zoo import ZooModel
 
 if TYPE_CHECKING:

@@ -2,13 +2,14 @@
 
 import logging
 from dataclasses import dataclass
-from importlib.metadata import EntryPoint, entry_points
+from importlib.metadata import EntryPoint
 from typing import Any
 
 import pluggy
 
 from taskzoo import hooks, mistakes
 from taskzoo.errors import ModelError, PluginError, TaskzooError
+from taskzoo.installed import entry_points
 from taskzoo.source import Source
 from taskzoo.task import Fit, Task
 from taskzoo.zoo import ZooModel
@@ -59,11 +60,8 @@ def package_of(entry: EntryPoint) -> tuple[str, str]:
 class Host:
     """What is installed now."""
 
-    def __init__(self) -> None:
-        self._entries = entry_points()
-
     def entries(self, kind: str) -> list[EntryPoint]:
-        return sorted(self._entries.select(group=f"taskzoo.{kind}s"), key=lambda entry: entry.name)
+        return sorted(entry_points(f"taskzoo.{kind}s"), key=lambda entry: entry.name)
 
     def names(self, kind: str) -> list[str]:
         return sorted({entry.name for entry in self.entries(kind)})

@@ -18,7 +18,6 @@ from taskzoo.rows import Axis, Floats, Rows, check_finite
 from taskzoo.source import Source
 from taskzoo.text import TextEncoder, check_text
 from taskzoo.train_request import TrainOptions
-from taskzoo.train_request import TrainRequest as TrainRequest
 from taskzoo.usage import record
 from taskzoo.wire import Wire
 

@@ -6,7 +6,6 @@ import logging
 import os
 import signal
 import sys
-from importlib.metadata import entry_points
 from typing import Any
 
 import click
@@ -14,16 +13,17 @@ import click
 from taskzoo.cli.completion import add_completers
 from taskzoo.cli.default_model import with_default_model
 from taskzoo.errors import TaskzooError
+from taskzoo.installed import entry_points
 
 _GROUP = "taskzoo.commands"
 
 
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return sorted(entry_points(group=_GROUP).names)
+        return sorted(entry_points(_GROUP).names)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        for entry in entry_points(group=_GROUP, name=cmd_name):
+        for entry in entry_points(_GROUP).select(name=cmd_name):
             try:
                 command: click.Command = entry.load()
             except Exception as error:

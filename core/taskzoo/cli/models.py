@@ -17,7 +17,7 @@ _LANGUAGES_SHOWN = 4
 @click.option("--limit", type=click.IntRange(1, 1000), default=20, show_default=True, help="Of the Hub's results.")
 @common.json_flag
 def models(task: str | None, word: str | None, limit: int, as_json: bool) -> None:
-    """List the zoo: tested models, whose short names work wherever a model is taken."""
+    """List the zoo's tested models. Their short names work wherever a model is taken."""
     if word is None:
         _list_zoo(task, as_json)
     else:
@@ -58,7 +58,7 @@ def _list_zoo(task: str | None, as_json: bool) -> None:
 
 def _search(word: str, task: str | None, limit: int, as_json: bool) -> None:
     from taskzoo.host import Host
-    from taskzoo.zoo import search_hub
+    from taskzoo.hub_search import search_hub
 
     if not word.strip():
         raise InputError("--search needs a word, such as --search german.")
