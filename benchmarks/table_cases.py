@@ -2,7 +2,6 @@
 
 import os
 import random
-import shutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -100,10 +99,7 @@ def cases(data: Path) -> list[Case]:
         return [_ctranslate2("heads", task=task, max_length=max_length, **config)]
 
     questions = texts.questions()
-    generators = [_ctranslate2("generation")]
-    if shutil.which("llama-server", path=(programs := os.environ.get("LLAMA_CPP_NATIVE"))):
-        config = {"flags": [], "programs": programs or ""}
-        generators.append(Peer("llama.cpp", "llama_cpp_generation", "gguf", config, converts=True))
+    llama = {"flags": [], "programs": os.environ.get("LLAMA_CPP_NATIVE", "")}
     return [
         Case(
             task="embedding",
@@ -160,7 +156,7 @@ def cases(data: Path) -> list[Case]:
         Case(
             task="generation",
             model="distilbert/distilgpt2",
-            peers=generators,
+            peers=[_ctranslate2("generation"), Peer("llama.cpp", "llama_cpp_generation", "gguf", llama, converts=True)],
             agreement=agreement.texts,
             inputs=texts.of,
             document_words=80,
