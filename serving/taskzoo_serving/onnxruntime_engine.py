@@ -138,14 +138,21 @@ class OnnxRuntimeEngine:
     def _run_apart(self, batches: Iterator[Batch]) -> Iterator[tuple[Ints, Floats]]:
         """The caller is one of the workers, so no thread has to be woken for each batch."""
         done: deque[tuple[Ints, Floats]] = deque()
+
+        def stop(*_: object) -> None:
+            """Leaves nothing to begin, so that Ctrl-C, or an error on any thread, ends the work at once."""
+            deque(batches, 0)
+
         others = [self._workers.submit(done.extend, map(self._run, batches)) for _ in range(self._threads - 1)]
         try:
+            for each in others:
+                each.add_done_callback(stop)
             for batch in batches:
                 yield self._run(batch)
                 while done:
                     yield done.popleft()
         finally:
-            deque(batches, 0)  # leaves the others nothing to begin, so Ctrl-C and errors end the work at once
+            stop()
         for each in others:
             each.result()
         yield from done

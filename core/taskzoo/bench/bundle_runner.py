@@ -9,7 +9,8 @@ from taskzoo import probes
 
 class Runner:
     def __init__(self, config: dict[str, Any]) -> None:
-        self._model = taskzoo.load(config["bundle"], device=config["device"], threads=config["threads"])
+        self._device = config["device"]
+        self._model = taskzoo.load(config["bundle"], device=self._device, threads=config["threads"])
 
     def predict(self, inputs: Sequence[Any], **options: Any) -> Any:
         return self._model.predict(inputs, **options)
@@ -31,7 +32,7 @@ class Runner:
         return self._model.pipeline.agreement(expected, self._model.observe(inputs))
 
     def agreement_with_probes(self, bundle: taskzoo.Bundle) -> list[taskzoo.Measure]:
-        return probes.compare(bundle, self._model)
+        return probes.compare(bundle, self._model, self._device)
 
     def evaluate(self, data: taskzoo.Data) -> taskzoo.Scores:
         return taskzoo.evaluate(self._model, data)
