@@ -116,7 +116,7 @@ def test_the_context_ends_with_length_and_a_longer_prompt_is_refused():
     decoder.steps.clear()
     with pytest.raises(InputError, match=r"Input 1 .* 1025 tokens.* 1024"):
         model.predict(["x", "x" * 1025])
-    with pytest.raises(InputError, match="over 32768 tokens"):
+    with pytest.raises(InputError, match="over 16384 tokens"):
         model.stream("x" * 10**7)
     assert not decoder.steps
 
