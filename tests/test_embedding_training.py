@@ -182,7 +182,7 @@ def test_a_run_makes_the_steps_of_the_librarys_loss_in_a_plain_loop(nli_file, tm
 def test_rows_that_a_ranking_epoch_cannot_hold_are_told_of(base, tmp_path, caplog):
     data = write(tmp_path / "x.jsonl", [{"anchor": a + b, "positive": b} for a in MEANS for b in "xyz"])
     taskzoo.train("embedding", data, tmp_path / "out", base=base, batch_size=12, holdout=0)
-    assert re.search("in 8 rows, but an epoch has 2 batches.*--batch-size to 3", caplog.text)
+    assert re.search("in 8 rows.*--batch-size to 3", caplog.text)
 
 
 def test_no_text_is_twice_in_a_ranking_batch(base, tmp_path, monkeypatch):

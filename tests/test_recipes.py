@@ -2,7 +2,9 @@
 
 import json
 import random
+import re
 import resource
+import shlex
 import signal
 import tomllib
 from itertools import product
@@ -15,10 +17,10 @@ from hypothesis import strategies as st
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import taskzoo
-from taskzoo import InputError
+from taskzoo import InputError, training
 from taskzoo.fitting import recipe
 from taskzoo.fitting.stage import to_toml
-from taskzoo.fitting.tokenizer import train_tokenizer
+from taskzoo.fitting.tokenizer import learn, train_tokenizer
 from taskzoo.host import Host
 from taskzoo.testing import tiny_checkpoint, tiny_tokenizer
 from taskzoo_mlm.train import _joined
@@ -83,6 +85,7 @@ def test_a_chain_inherits_its_top_level_and_is_overridden(tmp_path):
 @pytest.mark.parametrize(
     ("text", "settings", "message"),
     [
+        ("", {}, "holds no settings"),
         ("epochs = ", {}, "not valid TOML"),
         ('data = "a"\nepoch = 1', {}, "Unknown option 'epoch'"),
         ('data = "a"\nepochs = "three"', {}, "'epochs' must be a number"),
@@ -206,6 +209,21 @@ def test_every_shipped_recipe_is_valid_listed_and_has_a_page(command, request):
         assert name in listed and (request.config.rootpath / "docs" / "recipes" / f"{name}.md").exists()
 
 
+def test_every_train_command_in_the_docs_makes_a_plan(command, request, tmp_path, monkeypatch):
+    docs, plans = request.config.rootpath / "docs", []
+    pages = [docs / "training.md", docs / "embedding.md", docs / "mlm.md", *docs.glob("recipes/*.md")]
+    text = "".join(page.read_text("utf-8") for page in pages).replace("\\\n", "")
+    (tmp_path / "chain.toml").write_text(re.search("```toml(.*?)```", text, re.DOTALL)[1])
+    monkeypatch.chdir(tmp_path)
+    for name in ("_run", "_run_chain"):
+        monkeypatch.setattr(training, name, lambda *x, **_: plans.append(x) or taskzoo.Checkpoint(x[1], 0, None, None))
+    lines = re.findall(r"^    taskzoo (train .*)", text, re.MULTILINE)
+    for line in lines:
+        result = command(*shlex.split(line))
+        assert result.exit_code == 0, f"{line}: {result.stderr}"
+    assert len(plans) == len(lines) > 30
+
+
 def test_packing_keeps_every_word_and_begins_some_blocks_as_an_input_begins():
     encoder = taskzoo.TextEncoder(tiny_tokenizer("roberta").backend_tokenizer.to_str(), 64)
     texts = [" ".join(["rain"] * (1 + n % 5) + [str(n)]) for n in range(200)]
@@ -252,6 +270,12 @@ def test_a_tokenizer_keeps_its_limits(corpus, tmp_path):
         MlmTrainOptions(width=24 * 10**4)
 
 
+def test_a_huge_word_is_learnt_in_parts_and_read_whole():
+    tokenizer = learn(["a" * 5000], 300)
+    assert max(map(len, tokenizer.get_vocab())) == 256
+    assert len(tokenizer.pre_tokenizer.pre_tokenize_str("a" * 5000)) == 1
+
+
 def test_a_full_disk_leaves_the_earlier_tokenizer(corpus, tmp_path):
     train_tokenizer(corpus, tmp_path / "a", vocab_size=270, compare=[])
     before, usual = (tmp_path / "a/tokenizer.json").read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
@@ -279,7 +303,9 @@ def test_a_chain_goes_from_text_to_a_tagger_and_resumes_after_its_first_stage(co
             signal.raise_signal(signal.SIGINT)
 
     with register_optimizer_step_post_hook(count):
-        assert command(*flags).exit_code == 130
+        assert "needs --device cuda" in command(*flags, "--set", "pos.precision=fp16").stderr
+        assert "'mlm' was begun with another seed" in command(*flags, "--resume", "--set", "mlm.seed=1").stderr
+        assert command(*flags, "--resume").exit_code == 130
         result = json.loads(command(*flags, "--resume", "--json").stdout)
     assert len(steps) == 60 and result["after"]["metrics"]["accuracy"] == 1
     mlm = result["stages"]["mlm"]

@@ -16,7 +16,6 @@ with needs_extra("export", "Opening a checkpoint"):
     import torch
     import transformers
 
-    from taskzoo.fitting.arguments import training_arguments as training_arguments
 
 log = logging.getLogger("taskzoo")
 

@@ -1,11 +1,13 @@
 """The train workflow."""
 
+import json
 import logging
 import os
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +28,7 @@ from taskzoo.fitting.unfinished import (
     SCRATCH,
     check_data,
     check_destination,
+    check_unchanged,
     fingerprint,
     folder_digest,
     unfinished,
@@ -151,12 +154,12 @@ def _run_chain(
         if stage.base and not stage.base.startswith(REFERENCE):
             find_source(stage.base)
     _set_up(device, threads)
-    identity = {f"{stage.name}.{key}": value for stage in stages for key, value in _identity(stage).items()}
+    identity = {"chain": [stage.name for stage in stages]}
     done: dict[str, Checkpoint] = {}
     with unfinished(destination, identity, resume=resume, overwrite=overwrite) as folder:
         for number, stage in enumerate(stages, 1):
             place, earlier = folder / STAGES / stage.name, {name: each.path for name, each in done.items()}
-            finished = processes.on_first(place.exists)
+            finished = processes.on_first(partial(_is_finished, stage, place, folder / SCRATCH))
             log.info("Stage %d of %d: %s%s", number, len(stages), stage.name, ", already done" * finished)
             done[stage.name] = (
                 Checkpoint.read(place)
@@ -177,6 +180,16 @@ def _run_chain(
         x: replace(each, path=destination if each is last else destination / STAGES / x) for x, each in done.items()
     }
     return replace(last, path=destination, stages=moved)
+
+
+def _is_finished(stage: Stage, place: Path, records: Path) -> bool:
+    """A stage is bound to its settings only once it has begun, so one that failed can be mended and resumed."""
+    record = records / f"{stage.name}.json"
+    if place.exists():
+        check_unchanged(record, _identity(stage), f"The stage '{stage.name}'")
+    else:
+        record.write_text(json.dumps(_identity(stage)), "utf-8")
+    return place.exists()
 
 
 def _check(stage: Stage, destination: Path, overwrite: bool, device: str) -> None:

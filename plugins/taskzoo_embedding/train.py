@@ -123,11 +123,13 @@ def _supervised_rows(
 def _tell_of_repeats(rows: Sequence[Row], batch_size: int) -> None:
     """No text is twice in a batch, and an epoch has no more batches than if all were full."""
     ((text, count),) = Counter(text for row in rows for text in set(row.texts)).most_common(1)
-    if count > (batches := math.ceil(len(rows) / batch_size)):
+    if count > math.ceil(len(rows) / batch_size):
         log.warning(
-            "%s is in %d rows, but an epoch has %d batches and each takes it once, so every epoch leaves some rows "
-            "out. To train on all, lower --batch-size to %d.",
-            *(show(text), count, batches, max(len(rows) // count, 2)),
+            "%s is in %d rows, and a batch takes it only once, so each epoch leaves some rows out. "
+            "To train on all, lower --batch-size to %d.",
+            show(text),
+            count,
+            max(len(rows) // count, 2),
         )
 
 

@@ -105,9 +105,11 @@ def train(
     else:
         _show(checkpoint)
     click.echo(f"Wrote {output} (mean training loss {checkpoint.loss:.4f}).", err=True)
-    for name, each in (checkpoint.stages or {"": checkpoint}).items():
-        if each.worse:
-            click.echo(f"Stage '{name}': {each.warning}" if name else each.warning, err=True)
+    for name, each in list(checkpoint.stages.items())[:-1]:
+        if each.worse:  # which may be meant: what adaptation learns shows only after the next stage
+            click.echo(f"On its own, the stage '{name}' scores worse than its base.", err=True)
+    if checkpoint.worse:
+        click.echo(checkpoint.warning, err=True)
 
 
 def _summary(checkpoint: "Checkpoint") -> dict[str, Any]:
@@ -126,5 +128,5 @@ def _show(checkpoint: "Checkpoint") -> None:
         (name, *next((row for row in comparison(each) if each.after and row[0] == each.after.main), ("", "", "")))
         for name, each in checkpoint.stages.items()
     ]
-    if rows:
+    if any(each.after for each in checkpoint.stages.values()):
         common.show_table(("Stage", "Metric", "Before", "After"), rows)

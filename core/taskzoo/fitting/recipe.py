@@ -58,6 +58,8 @@ def read(task: str, recipe: str | os.PathLike[str]) -> dict[str, Any]:
     except _NOT_TOML as error:
         remedy = "Write a path with / or in 'single quotes'." if "\\" in text else "Mend it there."
         raise InputError(f"{path} is not valid TOML: {error}. {remedy}") from None
+    if not values:
+        raise InputError(f"{path} holds no settings. Add some, or leave out --recipe.")
     stages = values.pop("stage", [])
     if not isinstance(stages, list) or not all(isinstance(each, dict) for each in stages):
         raise InputError(f"{path}: stages are tables. Begin each with a line [[stage]].")

@@ -23,6 +23,8 @@ log = logging.getLogger("taskzoo")
 
 VOCAB_SIZE, MIN_FREQUENCY, USUAL_PEER = 52_000, 2, "openai-community/gpt2"
 MOST_TOKENS = 2_000_000
+_LONGEST_WORD = 256
+"""In bytes. Every merge passes over the whole of each word that it changes, so longer ones are learnt in parts."""
 _ROLES = {"bos_token": "<s>", "pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>", "mask_token": "<mask>"}
 """In the order of RoBERTa's ids."""
 
@@ -95,10 +97,11 @@ def learn(
             f"The vocabulary must hold from {least} (the bytes and the special tokens) to {MOST_TOKENS:,} tokens, "
             f"not {vocab_size:,}. Change --vocab-size."
         )
-    if min_frequency < 1:
-        raise InputError(f"The minimum frequency must be at least 1, not {min_frequency}.")
+    if not 1 <= min_frequency <= 10**9:
+        raise InputError(f"The minimum frequency must be from 1 to a billion, not {min_frequency}.")
     tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    words = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, pre_tokenizers.FixedLength(_LONGEST_WORD)])
     tokenizer.decoder = decoders.ByteLevel()
     # A mask stands for a word with the space before it.
     added = [AddedToken(token, lstrip=token == _ROLES["mask_token"], special=True) for token in special]
@@ -110,6 +113,7 @@ def learn(
         show_progress=False,
     )
     tokenizer.train_from_iterator(texts, trainer)
+    tokenizer.pre_tokenizer = words
     end, start = ((token, special.index(token)) for token in (_ROLES["eos_token"], _ROLES["bos_token"]))
     tokenizer.post_processor = processors.RobertaProcessing(end, start, add_prefix_space=False)
     if (size := tokenizer.get_vocab_size()) < vocab_size:

@@ -1,6 +1,7 @@
 """The folder of a run that has not finished. It lies beside the destination, and outlives Ctrl-C and a kill."""
 
 import json
+import os
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -32,7 +33,7 @@ def unfinished(
     Otherwise the folder stays if it holds progress: any file outside `result` and `scratch`. Only a run of the same
     `identity`, which holds JSON values, may resume it.
     """
-    destination = destination.resolve()
+    destination = Path(os.path.realpath(destination))  # `resolve` raises on a link to itself
     folder = destination.with_name(f"{destination.name}.partial")
     check = partial(check_destination, overwrite=overwrite)
     with ExitStack() as held:
@@ -49,7 +50,7 @@ def unfinished(
                 raise OutputError(
                     f"Another run is writing {destination}. Wait for it, or choose another path."
                 ) from None
-            _prepare(folder, json.loads(json.dumps(identity)), resume, overwrite)
+            _prepare(folder, identity, resume, overwrite)
 
         def finish() -> None:
             try:
@@ -111,7 +112,7 @@ def check_data(data: Data, destination: Path) -> None:
     if STDIN in data.sources:
         raise DataError("Training reads its data more than once, so not from standard input. Name a file.")
     data.split()  # a missing file is named as such
-    target = destination.resolve()
+    target = Path(os.path.realpath(destination))
     for source, path in ((x, path.resolve()) for x in data.sources if (path := Data.of(x).path)):
         if not (path.is_file() or path.is_dir()):
             raise DataError(f"Training reads its data more than once, so not from the pipe {source}. Name a file.")
@@ -119,6 +120,17 @@ def check_data(data: Data, destination: Path) -> None:
             raise OutputError(f"{source} lies in {destination}, which would be replaced. Choose another path.")
         if target.is_relative_to(path):
             raise OutputError(f"{destination} lies in {source}, and would be read as data. Choose another path.")
+
+
+def check_unchanged(record: Path, identity: Mapping[str, Any], name: str) -> None:
+    """Refuse to go on with work whose `record`, a JSON file, holds another identity."""
+    earlier, now = json.loads(record.read_bytes()), json.loads(json.dumps(identity))
+    for key in earlier | now:
+        if earlier.get(key) != now.get(key):
+            what = f"other {key}" if key.endswith("data") else f"another {key} ({earlier.get(key)}, not {now.get(key)})"
+            raise OutputError(
+                f"{name} was begun with {what}. Resume it as it was begun, or start again with --overwrite alone."
+            )
 
 
 def fingerprint(data: Data) -> str:
@@ -130,17 +142,10 @@ def folder_digest(folder: Path) -> str:
     return json_hash([file_hash(path) for path in sorted(folder.rglob("*")) if path.is_file()])
 
 
-def _prepare(folder: Path, identity: dict[str, Any], resume: bool, overwrite: bool) -> None:
+def _prepare(folder: Path, identity: Mapping[str, Any], resume: bool, overwrite: bool) -> None:
     begun = (folder / _IDENTITY).is_file() and _has_progress(folder)
     if begun and resume:
-        earlier = json.loads((folder / _IDENTITY).read_bytes())
-        if changed := [key for key in earlier | identity if earlier.get(key) != identity.get(key)]:
-            key = changed[0]
-            what = f"another {key} ({earlier.get(key)}, not {identity.get(key)})"
-            raise OutputError(
-                f"{folder} was begun with {f'other {key}' if key.endswith('data') else what}. "
-                "Resume it as it was begun, or start again with --overwrite alone."
-            )
+        check_unchanged(folder / _IDENTITY, identity, str(folder))
         shutil.rmtree(folder / RESULT, ignore_errors=True)
     elif begun and not overwrite:
         raise OutputError(f"{folder} holds an unfinished run. Go on with --resume, or start again with --overwrite.")
