@@ -130,6 +130,7 @@ def test_the_context_ends_with_length_and_a_longer_prompt_is_refused():
         ([{"role": "user", "content": 3}], {}, "content of message 0"),
         ("a", {"stop": ""}, "empty text"),
         ("a", {"top_p": 1.5}, "top_p"),
+        ("a", {"repetition_penalty": 1e308}, "at most 1000"),
     ],
 )
 def test_bad_input_is_refused_when_the_call_is_made(prompt, options, message):

@@ -22,7 +22,7 @@ class GenerationOptions:
     temperature: float | None = option(None, "0 is greedy. By default, as the model says.", minimum=0)
     top_k: int | None = option(None, "Sample among this many tokens; 0 is all.", minimum=0)
     top_p: float | None = option(None, "Sample among the likeliest tokens with this total.", minimum=0, maximum=1)
-    repetition_penalty: float | None = option(None, "Above 1, tokens already seen get less likely.", minimum=1e-3)
+    repetition_penalty: float | None = option(None, "Above 1, seen tokens get less likely.", minimum=1e-3, maximum=1e3)
     no_repeat_ngram_size: int | None = option(None, "No run of this many tokens comes twice; 0 is off.", minimum=0)
     stop: tuple[str, ...] | None = option(None, "End before this text. May repeat.")
     seed: int | None = option(None, "Makes sampling repeatable.", minimum=0)
