@@ -7,7 +7,7 @@ import shutil
 
 import pytest
 
-from served import Gate, chooser, embedder, one_of_each, serving, until, writer
+from served import Gate, chooser, classifier, embedder, filler, one_of_each, serving, until, writer
 
 playwright = pytest.importorskip("playwright.sync_api")
 expect = playwright.expect
@@ -70,6 +70,16 @@ def test_entities_are_marked_by_code_point_and_the_curl_line_repeats_the_request
     assert (words[:2], json.loads(words[-1])) == (["curl", f"{server.url}/models/ner"], {"inputs": text})
 
 
+def test_keys_type_into_the_form_and_ctrl_enter_sends_it(page, server):
+    run(page, server, "ner", text="Zed")
+    page.focus("[name=text]")
+    page.keyboard.press("End")
+    page.keyboard.type(" saw\nQuito")
+    assert page.input_value("[name=text]") == "Zed saw\nQuito"
+    page.keyboard.press("Control+Enter")
+    expect(page.locator("mark")).to_have_text(["ZedPER", "QuitoLOC"])
+
+
 def test_the_answer_is_marked_in_its_context(page, server):
     run(page, server, "qa", question="Where?", context=f"🙂 {MARKUP} in Quito.")
     expect(page.locator(".passage mark")).to_have_text("Quito")
@@ -90,6 +100,9 @@ def test_bars_options_and_errors(page, server):
     run(page, server, "mlm", text="no mask")
     expect(page.locator(".error")).to_contain_text("it has no mask")
     page.click("summary:text('Options')")
+    page.locator("[name=top_k]").press_sequentially("2e")
+    page.click("button.primary")
+    expect(page.locator(".error")).to_have_text("top_k must be a number.")
     page.fill("[name=top_k]", "2")
     page.locator(".example").last.click()
     expect(page.locator(".output h3")).to_have_text(["Mask 1", "Mask 2"])
@@ -123,6 +136,17 @@ def test_another_plugin_gets_a_general_form(page, install):
         assert json.loads(page.inner_text(".output pre"))["index"] == 2
 
 
+def test_markup_in_a_bundles_labels_and_in_a_servers_message_stays_text(page):
+    with serving({"m": classifier([MARKUP, "BAD"]), "mlm": filler()}) as server:
+        run(page, server, "m", text="+")
+        expect(page.locator(".bars")).to_contain_text(MARKUP)
+        run(page, server, "mlm", text="a [MASK]")
+        page.click("summary:text('Options')")
+        page.fill("[name=targets]", MARKUP)
+        page.click("button.primary")
+        expect(page.locator(".error")).to_contain_text("<img src=x")
+
+
 def test_it_asks_for_the_key_and_never_shows_it(page):
     with serving({"m": embedder()}, key="sesame") as server:
         page.goto(server.url)
@@ -141,3 +165,8 @@ def test_the_api_page_lists_and_sends_requests(page, server):
     expect(operation.locator(".fields")).to_contain_text("raw_scores")
     operation.locator("text=Send this").click()
     expect(operation.locator(".reply")).to_contain_text('"index":1')
+    # The scripted decoder does not know the example's prompt, and OpenAI's errors have a shape of their own.
+    operation = page.locator(".operation", has_text="/v1/completions")
+    operation.locator("summary").click()
+    operation.locator("text=Send this").click()
+    expect(operation.locator(".reply")).to_contain_text("NaN")

@@ -22,7 +22,8 @@ export async function call(path, body, signal) {
   const response = await fetch(path, { headers, signal, ...(body && { method: "POST", body: JSON.stringify(body) }) });
   if (response.ok) return response;
   const reply = await response.json().catch(() => ({}));
-  throw Object.assign(new Error(reply.error ?? `Status ${response.status}.`), { status: response.status });
+  const message = reply.error?.message ?? reply.error ?? `Status ${response.status}.`; // OpenAI's errors are objects
+  throw Object.assign(new Error(message), { status: response.status });
 }
 
 /** A GET's JSON, once the server has loaded and the user has given any key that it needs. */

@@ -16,6 +16,7 @@ function optionField(name, schema) {
   else if (schema.type === "array") input = el("textarea", { name, placeholder, rows: 1 });
   else if (schema.type !== "string") Object.assign(input, { type: "number", min, max, step: "any" });
   const read = () => {
+    if (input.validity.badInput) throw Error(`${name} must be a number.`);
     if (!input.value) return undefined;
     if (schema.type !== "array") return parse(schema.type)(input.value);
     return input.value.split("\n").filter(Boolean).map(parse(schema.items.type));
@@ -113,7 +114,10 @@ function page(model) {
     options.length > 0 && el("details", el("summary", "Options"), el("div.options", options.map(([node]) => node))),
     el("div.actions", submit, stop, view.actions, el("small", "Ctrl+Enter")),
   );
-  form.onkeydown = (event) => event.key === "Enter" && (event.ctrlKey || event.metaKey) && form.requestSubmit();
+  // Not `onkeydown`: such a handler swallows the key whenever it returns false.
+  form.addEventListener("keydown", (event) => {
+    if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) form.requestSubmit();
+  });
   if (model.examples.length) view.fill(model.examples[0]);
   const tags = [model.source, model.precision, model.device, `${model.max_length} tokens at once`].filter(Boolean);
   return el(
