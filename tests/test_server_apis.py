@@ -188,6 +188,7 @@ def test_tei_rerank(server):
     ]
     best = server("/models/rerank/rerank", {**body, "raw_scores": True, "return_text": True}).body[0]
     assert best == {"index": 1, "score": 2, "text": "+ +"}
+    assert server("/rerank", {**body, "function_to_apply": "none"}).body[0]["score"] == 2
 
 
 def test_tei_predict_tells_a_pair_from_a_batch(server):
@@ -278,6 +279,12 @@ def test_a_plugin_that_declares_nothing_is_served(install):
         reply = server("/", {"inputs": about["examples"][0], "parameters": {"temperature": 0.01}})
         assert reply.body == {"index": 1, "scores": [pytest.approx(0), 1]}
         assert server("/models/pick", {"inputs": about["examples"]}).body[0]["index"] == 1
+
+
+def test_a_wire_without_the_method_write_gets_no_completions(server, monkeypatch):
+    monkeypatch.delattr(type(server.service.models["chat"].wire), "write")
+    reply = server("/v1/completions", {"prompt": "1"})
+    assert reply.status == 400 and "No model that is served here does" in reply.body["error"]["message"]
 
 
 def test_every_operation_of_the_openapi_document_answers(server):

@@ -45,6 +45,14 @@ def test_a_lone_request_gets_all_the_cores_and_those_that_wait_share_batches(gat
     np.testing.assert_array_equal(np.float32(vectors), embedder().model.predict(texts))
 
 
+def test_a_requests_longest_rows_go_first(gate):
+    with serving({"m": embedder(gate)}, threads=1) as server:
+        _, connection = queue_up(server, gate, [["a b", "a b c", "a"]])
+        gate.open()
+        assert server.read(connection).status == 200
+    assert [lengths for _, lengths in gate.passed[1:]] == [[5], [4], [3]]
+
+
 @pytest.mark.parametrize(("device", "sizes"), [("cpu", [8, 2]), ("cuda", [10])])
 def test_other_engines_get_any_lengths_within_a_token_budget(gate, device, sizes):
     texts = ["a " * (52 + count) for count in range(10)]

@@ -156,6 +156,7 @@ def test_mistakes_on_the_command_line(command, embedding_bundle, embedding_check
             ([embedding_bundle, f"int8={bundle_copy}"], "would both be named 'int8'"),
             ([f"a/b={embedding_bundle}"], "without '/'"),
             ([embedding_checkpoint], "taskzoo export"),
+            (["bert-ner"], "no such folder"),
             ([embedding_bundle, "--port", taken.getsockname()[1]], "Choose another --port"),
             ([bundle_copy], "damaged"),
             ([embedding_bundle, "--device", "cuda"], "CPU only"),

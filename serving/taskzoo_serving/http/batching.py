@@ -95,7 +95,8 @@ class BatchingEngine(Lane):
 
     def take(self) -> Callable[[], None]:
         first = next(iter(self._waiting))
-        key, room = next(iter(first.pieces)), self.batch_tokens
+        # Its longest rows go first, so that no core is left idle beside one of them at the end.
+        key, room = max(first.pieces), self.batch_tokens
         batch: list[tuple[_Ticket, _Piece]] = []
         for ticket in [each for each in self._waiting if key in each.pieces]:
             pieces = ticket.pieces[key]

@@ -35,7 +35,7 @@ def serve(
     max_requests: int,
     truncate: bool,
     drain_seconds: int,
-    device: str,
+    device: str | None,
     threads: int | None,
     max_length: int | None,
 ) -> None:

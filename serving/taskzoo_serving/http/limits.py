@@ -72,7 +72,7 @@ class Limits:
             for each in level:
                 if len(each) > self.max_items:
                     message = f"The body has a list of {len(each):,} items, and the limit is {self.max_items:,}."
-                    raise Refusal(422, "validation", f"{message} Split the request.")
+                    raise Refusal(422, "validation", f"{message} Split the request, or serve with --max-items.")
                 inner += [x for x in (each.values() if type(each) is dict else each) if type(x) in (dict, list)]
                 if len(inner) > MAX_DEPTH * self.max_items:
                     raise Refusal(422, "validation", "The body has too many lists and objects. Split the request.")
@@ -82,7 +82,8 @@ class Limits:
 
     def _check_size(self, size: int) -> None:
         if size > self.max_body_bytes:
-            raise Refusal(413, "validation", f"A body may have {self.max_body_bytes:,} bytes. Split the request.")
+            message = f"A body may have {self.max_body_bytes:,} bytes."
+            raise Refusal(413, "validation", f"{message} Split the request, or serve with --max-body-bytes.")
 
 
 def without_nulls(fields: dict[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,5 @@
 """What `/metrics` reports. No label holds anything that a client chose."""
 
-from functools import cache
-
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
@@ -31,9 +29,8 @@ class Metrics:
             buckets=[2**x for x in range(9)],
             registry=registry,
         )
-        self._labelled = cache(lambda metric, *labels: metric.labels(*labels))
 
     def count(self, model: str, route: str, status: int, seconds: float) -> None:
-        self._labelled(self._requests, model, route, status).inc()
+        self._requests.labels(model, route, status).inc()
         if model and status == 200:
-            self._labelled(self._seconds, model, route).observe(seconds)
+            self._seconds.labels(model, route).observe(seconds)

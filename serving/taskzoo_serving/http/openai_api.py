@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from taskzoo import InputError
+from taskzoo import InputError, Wire
 from taskzoo.wire import flag, translate
 from taskzoo_serving.http.caller import Caller
 from taskzoo_serving.http.endpoint import TEXTS, TRUNCATE, Body, Endpoint, listed_texts, required, schema
@@ -43,7 +43,7 @@ def card(served: Served) -> dict[str, Any]:
 
 
 def _writes(served: Served) -> bool:
-    return served.wire.shape == "text-generation"
+    return served.wire.shape == "text-generation" and type(served.wire).write is not Wire.write
 
 
 def _options(body: Body) -> dict[str, Any]:

@@ -30,7 +30,8 @@ def name_bundles(arguments: Sequence[str]) -> dict[str, Path]:
             name, rest = Path(os.path.abspath(Path(argument).expanduser())).name, argument  # noqa: PTH100
         path = Path(rest).expanduser()
         if not is_bundle(path):
-            raise BundleError(f"{path} is not a bundle: it has no {MANIFEST}. Make one with `taskzoo export`.")
+            cause = f"it has no {MANIFEST}" if path.exists() else "there is no such folder"
+            raise BundleError(f"{path} is not a bundle: {cause}. Make one with `taskzoo export`.")
         if name in ("", ".", "..") or "/" in name:
             raise InputError(f"'{name}' cannot be one part of a URL. Give {path} a name without '/', as NAME={path}.")
         if name in named:
@@ -56,7 +57,7 @@ def _family(address: str) -> socket.AddressFamily:
 class Server:
     """It listens from the start, so that `/health` answers while the models load."""
 
-    def __init__(self, service: Service, access: Access, address: str, port: int, drain_s: int = 30) -> None:
+    def __init__(self, service: Service, access: Access, address: str, port: int, drain_s: int) -> None:
         try:
             self._socket = socket.create_server((address, port), family=_family(address), backlog=2048)
         except OSError as error:

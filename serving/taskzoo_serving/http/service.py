@@ -33,9 +33,10 @@ class Loaded:
     about: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, path: Path, device: str, threads: int, max_length: int | None) -> "Loaded":
+    def of(cls, path: Path, device: str | None, threads: int, max_length: int | None) -> "Loaded":
         found = find(path)
         assert isinstance(found.stored, Bundle)
+        device = found.device(device)
         model, manifest = found.load(device, threads, max_length), found.stored.manifest
         model.warm_up()
         # A source that was a folder is named without its path, which is no business of clients.

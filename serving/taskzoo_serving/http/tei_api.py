@@ -40,7 +40,7 @@ def _embed(served: Served, body: Body, caller: Caller) -> Any:
 def _scores(served: Served, inputs: list[Any], body: Body, caller: Caller) -> Any:
     raw = flag(body, "raw_scores", False)
     if raw or _reranks(served):
-        body["function_to_apply"] = "none" if raw else "sigmoid"
+        body.setdefault("function_to_apply", "none" if raw else "sigmoid")
     return plain(served.wire.answer(served.request(caller, inputs, body)))
 
 
