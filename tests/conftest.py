@@ -1,7 +1,10 @@
 import logging
+import os
 import shutil
 import subprocess
 import sys
+import tomllib
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -54,6 +57,30 @@ def edge_command():
     return run
 
 
+def _write_metadata(site, package, version, entry_points):
+    info = site / f"{package.replace('-', '_')}-{version}.dist-info"
+    info.mkdir(parents=True)
+    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {package}\nVersion: {version}\n")
+    (info / "entry_points.txt").write_text(entry_points)
+    return info
+
+
+@contextmanager
+def installed(project, site):
+    """A project's folder as `pip install -e` would leave it, without a build."""
+    settings = tomllib.loads((project / "pyproject.toml").read_text())["project"]
+    groups = [
+        f"[{group}]\n" + "".join(f"{name} = {value}\n" for name, value in entries.items())
+        for group, entries in settings["entry-points"].items()
+    ]
+    _write_metadata(site, settings["name"], settings["version"], "".join(groups))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(project)
+        patch.syspath_prepend(site)
+        patch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
+        yield
+
+
 @pytest.fixture
 def install(tmp_path, monkeypatch):
     """Installs a package of entry points, with `modules` as its code, for one test."""
@@ -61,10 +88,7 @@ def install(tmp_path, monkeypatch):
 
     def add(package, entry_points, **modules):
         site = tmp_path / f"site-{package}"
-        info = site / f"{package.replace('-', '_')}-1.2.dist-info"
-        info.mkdir(parents=True)
-        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {package}\nVersion: 1.2\n")
-        (info / "entry_points.txt").write_text(entry_points)
+        info = _write_metadata(site, package, "1.2", entry_points)
         for name, code in modules.items():
             (site / f"{name}.py").write_text(code)
             sys.modules.pop(name, None)

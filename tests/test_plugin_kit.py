@@ -1,44 +1,27 @@
 """`plugins new`, `plugins check`, and the tutorials with their packages."""
 
+import errno
 import json
 import os
 import re
 import runpy
+import subprocess
 import sys
-import tomllib
-from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
 import taskzoo
+from conftest import installed
 from taskzoo import hooks, modeling, testing
 from taskzoo.host import Host
 from taskzoo.scaffold import write_package
+from taskzoo.source import find_source
 from taskzoo.testing import checks
 from taskzoo.testing.subject import Subject, kit_of
 
 ROOT = Path(__file__).parent.parent
 TUTORIALS = {"tutorial.md": "taskzoo-multiple-choice", "watchers.md": "taskzoo-run-log"}
-
-
-@contextmanager
-def installed(project, site):
-    """As `pip install -e` would leave it, without a build."""
-    settings = tomllib.loads((project / "pyproject.toml").read_text())["project"]
-    info = site / f"{settings['name'].replace('-', '_')}-{settings['version']}.dist-info"
-    info.mkdir(parents=True)
-    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {settings['name']}\nVersion: {settings['version']}\n")
-    groups = [
-        f"[{group}]\n" + "".join(f"{name} = {value}\n" for name, value in entries.items())
-        for group, entries in settings["entry-points"].items()
-    ]
-    (info / "entry_points.txt").write_text("".join(groups))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(project)
-        patch.syspath_prepend(site)
-        patch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
-        yield
 
 
 @pytest.fixture(scope="class")
@@ -50,7 +33,8 @@ def subject(tmp_path_factory):
 
 class TestNewPlugin:
     @pytest.mark.parametrize("check", checks.all_checks(), ids=lambda check: check.name)
-    def test_it_keeps_the_contract(self, subject, check):
+    def test_it_keeps_the_contract(self, subject, check, monkeypatch):
+        monkeypatch.setenv("TASKZOO_API_KEY", "for the author's other servers")
         check.run(subject)
 
     def test_its_own_test_passes(self, subject):
@@ -113,6 +97,31 @@ def test_an_existing_package_is_not_replaced(command, tmp_path, monkeypatch):
     assert (tmp_path / "taskzoo-mood/README.md").read_text() == "mine"
 
 
+def test_a_full_disk_leaves_no_package(command, tmp_path, monkeypatch):
+    write = Path.write_text
+
+    def failing(path, *arguments):
+        if path.name == "sample.csv":
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return write(path, *arguments)
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(Path, "write_text", failing)
+    result = command("plugins", "new", "mood")
+    assert result.exit_code == 1 and "Cannot write" in result.stderr and "No space" in result.stderr
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_kill_leaves_no_package_and_the_next_try_cleans_up(command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    code = "import os, taskzoo.scaffold as s; s.publish = lambda *_: os._exit(9); s.write_package('mood', s.Path())"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 9
+    (left,) = tmp_path.iterdir()
+    assert left.name.startswith(".")
+    assert command("plugins", "new", "mood").exit_code == 0
+    assert [each.name for each in tmp_path.iterdir()] == ["taskzoo-mood"]
+
+
 MISTAKES = {
     "unmarked": ("@hookimpl\ndef train(", "def train(", "Put @taskzoo.hookimpl above the function 'train'"),
     "unmarked optional": ("@hookimpl\ndef kit(", "def kit(", "'kit' has a hook's name but is never called"),
@@ -166,7 +175,8 @@ def test_a_failed_step_is_reported_once_with_its_line(edited, command):
         findings = json.loads(command("plugins", "check", "mood", "--json").stdout)
     (failed,) = [each for each in findings if each["result"] == "failed"]
     assert "in train" in failed["detail"] and "ZeroDivisionError" in failed["detail"]
-    assert sum(each["result"] == "skipped" for each in findings) > 10
+    (skipped,) = [each["check"] for each in findings if each["result"] == "skipped"]
+    assert skipped == f"{len(checks.all_checks()) - 2} more checks"
 
 
 def test_the_tutorials_task_passes_the_check_while_the_watcher_logs_it(command, tmp_path, monkeypatch):
@@ -191,6 +201,17 @@ def test_a_tutorial_shows_its_packages_code_which_uses_public_names(page):
     assert blocks and [block for block in blocks if block not in code] == []
     assert set(re.findall(r"from (taskzoo\.[\w.]+) import", code)) <= {"taskzoo.testing", "taskzoo.testing.contract"}
     assert set(re.findall(r"\bmodeling\.(\w+)", code)) <= set(modeling.__all__)
+
+
+def test_the_default_reference_gives_each_tokens_logits_without_padding(tmp_path):
+    auto_class, texts = "AutoModelForTokenClassification", ["a b c", "a", "a b"]
+    base = modeling.open_pretrained(
+        find_source(testing.tiny_checkpoint(tmp_path, "bert", auto_class)), auto_class, None
+    )
+    reference = modeling.describe(base, "token").reference
+    together = reference.observe(texts)
+    assert [each.shape for each in together] == [(5, 2), (3, 2), (4, 2)]
+    checks.assert_same([reference.observe([text])[0] for text in texts], together)
 
 
 def test_the_reference_has_every_public_name_and_hook():

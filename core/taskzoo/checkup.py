@@ -3,7 +3,6 @@
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from importlib.metadata import entry_points
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Literal
@@ -87,12 +86,7 @@ def _clashes(host: Host, name: str) -> list[str]:
         if hasattr(Model, method)
     ]
     for command, options in (("run", task.options), ("train", task.train_options)):
-        taken = {
-            flag
-            for entry in entry_points(group="taskzoo.commands", name=command)
-            for x in entry.load().params
-            for flag in x.opts
-        }
+        taken = {flag for each in host.load("command", command).params for flag in each.opts}
         found += [
             f"The option '{option}' clashes with {flag} of `taskzoo {command}`. Choose another name."
             for option in describe(options)
@@ -112,6 +106,7 @@ def _contract(plugin: Plugin) -> Iterator[Finding]:
             yield Finding(plugin.name, "It has a kit for the contract suite", "failed", _explain(error))
             return
         reported: list[Exception] = []
+        blocked = 0
         for check in all_checks():
             try:
                 check.run(subject)
@@ -119,12 +114,14 @@ def _contract(plugin: Plugin) -> Iterator[Finding]:
                 yield Finding(plugin.name, check.claim, "skipped", str(reason))
             except Exception as error:
                 if error in reported:
-                    yield Finding(plugin.name, check.claim, "skipped", "It needs a step that failed above.")
+                    blocked += 1
                 else:
                     reported.append(error)
                     yield Finding(plugin.name, check.claim, "failed", _explain(error))
             else:
                 yield Finding(plugin.name, check.claim, "passed")
+        if blocked:
+            yield Finding(plugin.name, f"{blocked} more checks", "skipped", "They need a step that failed above.")
 
 
 def _explain(error: Exception) -> str:

@@ -1,5 +1,6 @@
 """A model run as transformers' own users run it, for the gate to compare with. Imports torch."""
 
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,6 +11,7 @@ import torch
 import transformers
 
 from taskzoo.heads import logits_of
+from taskzoo.padding import like_lengths, within_tokens
 from taskzoo.pretrained import Pretrained
 from taskzoo.rows import Floats
 from taskzoo.windowing import overlap_of
@@ -47,19 +49,20 @@ class Stock:
     def logits(
         self, features: Sequence[Mapping[str, Any]], batch_size: int | None = None
     ) -> Iterator[tuple[int, Floats]]:
-        """The index and the logits of each tokenised input, longest first. They may end in padding."""
-        order = sorted(range(len(features)), key=lambda index: -len(features[index]["input_ids"]))
-        first = 0
-        while first < len(order):
-            size = batch_size or max(1, _BATCH_TOKENS // len(features[order[first]]["input_ids"]))
-            members = order[first : first + size]
+        """The index and the logits of each tokenised input, longest first: (outputs,), or (tokens, outputs)."""
+        lengths = np.array([len(each["input_ids"]) for each in features], np.int64)
+        if batch_size:
+            groups = like_lengths(lengths, lambda _: batch_size, sys.maxsize)
+        else:
+            groups = within_tokens(lengths, _BATCH_TOKENS)
+        for members in groups:
             batch = self.tokenizer.pad(
                 [dict(features[index]) for index in members], padding_side="right", return_tensors="pt", verbose=False
             )
             with torch.inference_mode():
                 logits = logits_of(self.model(**batch.to(self.model.device), return_dict=True)).cpu().numpy()
-            yield from zip(members, logits, strict=True)
-            first += size
+            for index, row in zip(members.tolist(), logits, strict=True):
+                yield index, row[: lengths[index]] if row.ndim > 1 else row
 
     def logits_for(
         self, texts: Sequence[str], pairs: Sequence[str] | None = None, batch_size: int | None = None

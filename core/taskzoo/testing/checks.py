@@ -21,7 +21,7 @@ from taskzoo import Data, DataError, InputError, counting, plain
 from taskzoo.agreement import to_rounding
 from taskzoo.host import Host
 from taskzoo.source import find_source
-from taskzoo.testing.served import served
+from taskzoo.testing.served import ask_server
 from taskzoo.testing.subject import Subject
 from taskzoo.torchless import without_torch
 
@@ -234,8 +234,9 @@ def server_gives_the_same_results(subject: Subject) -> None:
     if missing := [name for name in ("starlette", "uvicorn") if find_spec(name) is None]:
         raise Skipped(f"{missing[0]} is not installed. Install taskzoo's 'serve' extra.")
     kit, expected = subject.kit, subject.results
-    with served("subject", subject.bundle.path) as post:
-        status, answer = post("/models/subject/results", {"inputs": kit.inputs, "parameters": dict(kit.options)})
+    status, answer = ask_server(
+        subject.bundle.path, "/results", {"inputs": kit.inputs, "parameters": dict(kit.options)}
+    )
     _require(status == 200, f"The server answered {status}: {answer}")
     assert_same(expected, answer, "Results must be dataclasses, lists, dicts, arrays and JSON values.")
 
@@ -258,9 +259,10 @@ def shrunk_model_runs(subject: Subject) -> None:
 
 
 def _target(subject: Subject, name: str) -> None:
-    checkpoint, output = subject.checkpoint, subject.folder / f"target-{name}"
+    # Beside the default target's bundle, so that a fault which every export has is reported once.
+    checkpoint, output = subject.checkpoint, subject.bundle.path.with_name(f"target-{name}")
     try:
-        model = taskzoo.load(taskzoo.export(checkpoint, output, target=name, precision="fp32"))
+        model = taskzoo.load(taskzoo.export(checkpoint, output, target=name, precision="fp32"), device="cpu")
     except (taskzoo.DeviceError, taskzoo.MissingExtraError) as error:
         raise Skipped(str(error)) from error
     assert_same(subject.expected, subject.kit.results(model))

@@ -11,11 +11,9 @@ import pytest
 from taskzoo import Bundle, Checkpoint, Model
 from taskzoo.checkup import check_plugin
 from taskzoo.host import Host
-from taskzoo.testing.checks import Check, Skipped, all_checks, assert_same
+from taskzoo.testing.checks import Check, Skipped, all_checks
 from taskzoo.testing.kit import Kit
 from taskzoo.testing.subject import Subject, kit_of
-
-__all__ = ["Contract", "Kit", "assert_same"]
 
 
 class Contract:
