@@ -28,6 +28,12 @@ def test_a_broken_plugin_is_reported_and_the_others_work(name, install, command,
     assert taskzoo.load(embedding_checkpoint).task == "embedding"
 
 
+def test_ctrl_c_during_an_import_is_not_taken_for_a_broken_plugin(install):
+    install("slow", "[taskzoo.engines]\nslow = slow\n", slow="raise ImportError('failed') from KeyboardInterrupt()")
+    with pytest.raises(KeyboardInterrupt):
+        Host().load("engine", "slow")
+
+
 def test_a_name_clash_names_both_packages(install):
     install("first", CHOICE)
     install("second", CHOICE)

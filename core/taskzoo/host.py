@@ -74,6 +74,8 @@ class Host:
         except TaskzooError:
             raise
         except Exception as error:
+            if isinstance(error.__cause__, KeyboardInterrupt):  # an extension module wraps whatever stops its import
+                raise error.__cause__ from None
             raise PluginError(
                 f"The {kind} '{name}' of the package {package_of(entry)[0]} failed to load "
                 f"({type(error).__name__}: {error}). {mistakes.import_remedy(error)}"
