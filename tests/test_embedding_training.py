@@ -9,6 +9,7 @@ from itertools import combinations, count
 import numpy as np
 import pytest
 import torch
+from datasets import Dataset
 from safetensors.torch import load_file
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import losses
@@ -19,6 +20,7 @@ from taskzoo import Data, DataError, InputError, ModelError
 from taskzoo.source import find_source
 from taskzoo.testing import tiny_checkpoint
 from taskzoo_embedding import mining, tsdae
+from taskzoo_embedding.batches import Unrepeated
 from taskzoo_embedding.checkpoint import open_checkpoint, with_pooling
 from taskzoo_embedding.data import Example, Kind
 from taskzoo_embedding.losses import Collator, supervised_loss
@@ -179,10 +181,10 @@ def test_a_run_makes_the_steps_of_the_librarys_loss_in_a_plain_loop(nli_file, tm
     assert found == pytest.approx(expected, rel=2e-4)
 
 
-def test_rows_that_a_ranking_epoch_cannot_hold_are_told_of(base, tmp_path, caplog):
+def test_a_ranking_epoch_has_a_step_for_each_row_of_its_commonest_text(base, tmp_path):
     data = write(tmp_path / "x.jsonl", [{"anchor": a + b, "positive": b} for a in MEANS for b in "xyz"])
-    taskzoo.train("embedding", data, tmp_path / "out", base=base, batch_size=12, holdout=0)
-    assert re.search("in 8 rows.*--batch-size to 3", caplog.text)
+    out = taskzoo.train("embedding", data, tmp_path / "out", base=base, batch_size=12, epochs=2, holdout=0)
+    assert json.loads((out.path / "metrics.json").read_text())["training"][-1]["step"] == 2 * 8
 
 
 def test_no_text_is_twice_in_a_ranking_batch(base, tmp_path, monkeypatch):
@@ -311,3 +313,15 @@ def test_resuming_reaches_the_same_weights(base, nli_file, tmp_path, loss):
     with register_optimizer_step_post_hook(fail), pytest.raises(KeyboardInterrupt):
         train("broken")
     torch.testing.assert_close(train("broken", resume=True), expected, rtol=0, atol=0)
+
+
+def test_ranking_batches_hold_every_row_of_each_epoch_though_texts_repeat():
+    rows = Dataset.from_dict({"text0": [f"q{n % 37}" for n in range(60)], "text1": [f"a{n % 4}" for n in range(60)]})
+    sampler = Unrepeated(rows, batch_size=16, drop_last=False, generator=torch.Generator(), seed=0)
+    assert all(len({at % 4 for at in batch}) == len(batch) for batch in sampler)
+    for epoch in range(12):
+        sampler.set_epoch(epoch)
+        batches = list(sampler)
+        assert len(batches) == len(sampler) >= 15
+        assert all(batches)
+        assert sorted(at for batch in batches for at in batch) == list(range(60))

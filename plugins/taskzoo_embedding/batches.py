@@ -1,13 +1,14 @@
 """Training rows on disk, and the order in which they are read."""
 
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import pyarrow
 from datasets import Dataset
-from sentence_transformers.base.sampler import DefaultBatchSampler
+from sentence_transformers.base.sampler import DefaultBatchSampler, NoDuplicatesBatchSampler
 
 from taskzoo import TextEncoder
 from taskzoo.fitting.store import by_length, chunks, shuffled
@@ -39,6 +40,38 @@ class Shuffled(DefaultBatchSampler):  # type: ignore[misc]
 
     def _order(self) -> Iterator[int]:
         return shuffled(len(self.sampler), self.seed, self.epoch)
+
+
+class Unrepeated(DefaultBatchSampler):  # type: ignore[misc]
+    """The library's batches, in which no text is twice, and as many of them as hold every row.
+
+    A text that is in many rows needs more batches than the library counts, and the trainer stops at that count.
+    """
+
+    def __init__(self, dataset: Any, **settings: Any) -> None:
+        super().__init__(dataset, **settings)
+        self._library = NoDuplicatesBatchSampler(dataset, **settings)
+
+    def _batches(self, epoch: int) -> list[list[int]]:
+        self._library.set_epoch(epoch)
+        return list(self._library)
+
+    @cached_property
+    def _first(self) -> list[list[int]]:
+        return self._batches(0)
+
+    def __len__(self) -> int:
+        return len(self._first)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        batches = self._batches(self.epoch) if self.epoch else list(self._first)
+        # The trainer needs one length. Another shuffle may need a batch or two more, or fewer, for its last rows.
+        while len(batches) > len(self):
+            batches[-2:] = [batches[-2] + batches[-1]]
+        while len(batches) < len(self):
+            at = max(range(len(batches)), key=lambda each: (len(batches[each]), each))
+            batches[at : at + 1] = [batches[at][::2], batches[at][1::2]]
+        return iter(batches)
 
 
 class LikeLengths(Shuffled):

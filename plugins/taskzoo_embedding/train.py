@@ -1,9 +1,7 @@
 """Training an embedding model with the sentence-transformers trainer."""
 
 import logging
-import math
 import random
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
@@ -13,17 +11,15 @@ from typing import Any
 import torch
 import transformers
 from sentence_transformers import SentenceTransformerTrainer, SentenceTransformerTrainingArguments
-from sentence_transformers.base.sampler import NoDuplicatesBatchSampler
 
 from taskzoo import Data, DataError, TextEncoder, TrainRequest, counting, load
-from taskzoo.data import show
 from taskzoo.host import Host
 from taskzoo.model import Found
 from taskzoo.modeling import fit, tokenizer_json, training_arguments
 from taskzoo.pretrained import loading
 from taskzoo.usage import truncation_notice
 from taskzoo_embedding import mining, tsdae
-from taskzoo_embedding.batches import LikeLengths, Shuffled, stored
+from taskzoo_embedding.batches import LikeLengths, Shuffled, Unrepeated, stored
 from taskzoo_embedding.beir import read_corpora
 from taskzoo_embedding.checkpoint import open_checkpoint, with_pooling
 from taskzoo_embedding.data import Example, Kind, one_kind, read_examples
@@ -115,22 +111,7 @@ def _supervised_rows(
             request.run.note("gold pairs", len(rows))
             request.run.note("silver pairs", len(silver))
             rows += silver
-    if loss == "ranking":
-        _tell_of_repeats(rows, options.batch_size)
     return rows
-
-
-def _tell_of_repeats(rows: Sequence[Row], batch_size: int) -> None:
-    """No text is twice in a batch, and an epoch has no more batches than if all were full."""
-    ((text, count),) = Counter(text for row in rows for text in set(row.texts)).most_common(1)
-    if count > math.ceil(len(rows) / batch_size):
-        log.warning(
-            "%s is in %d rows, and a batch takes it only once, so each epoch leaves some rows out. "
-            "To train on all, lower --batch-size to %d.",
-            show(text),
-            count,
-            max(len(rows) // count, 2),
-        )
 
 
 def _validation_rows(request: TrainRequest, loss: str) -> list[Row]:
@@ -174,7 +155,7 @@ def _fit(request: TrainRequest, model: Any, loss: Any, name: str, rows: Iterable
             log.warning(truncation_notice(usage.truncated, model.max_seq_length))
         log.info("Training with the %s loss on %s rows", name, f"{len(training):,}")
         request.run.note("rows", len(training))
-        sampler = {"ranking": NoDuplicatesBatchSampler, "tsdae": LikeLengths}.get(name, Shuffled)
+        sampler = {"ranking": Unrepeated, "tsdae": LikeLengths}.get(name, Shuffled)
         arguments = SentenceTransformerTrainingArguments(**training_arguments(request), batch_sampler=sampler)
         trainer = _Trainer(model, arguments, training, validating, loss, data_collator=collator)
         if arguments.world_size > 1:
