@@ -85,6 +85,7 @@ def test_every_spelling_gives_the_same_records(name, content):
         ("x.txt", "café noir".encode("cp1252"), "x.txt is not UTF-8 text, at 'caf\ufffd noir'"),
         ("x.txt", "tea\n".encode("utf-16"), "x.txt is not UTF-8"),
         ("x.xlsx", b"plain", "not a whole xlsx"),
+        ("x.CoNLL", "Ada\tB-PER\n", "a word and its tags"),
         ("x.xls", b"plain", "Save it as .xlsx"),
         ("x.json", '["café"]'.encode("cp1252"), "x.json is not UTF-8"),
         ("x.txt.gz", b"plain", "gzip"),

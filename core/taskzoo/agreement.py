@@ -38,7 +38,8 @@ class Measure:
 
     def __str__(self) -> str:
         bound = "at least" if self.limit < self.ideal else "at most"
-        return f"{self.name} {self.value:.4g} ({bound} {self.limit:.4g})"
+        hidden_miss = not self.passed and f"{self.value:.4g}" == f"{self.limit:.4g}"
+        return f"{self.name} {self.value:.{10 if hidden_miss else 4}g} ({bound} {self.limit:.4g})"
 
 
 def plain(value: Any) -> Any:

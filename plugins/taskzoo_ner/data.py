@@ -8,6 +8,7 @@ from typing import Any
 
 from taskzoo import TEXT, Column, Data, DataError, InputError, Record, Samples, Shape, check_text, keeps, whole
 from taskzoo.data import show, speller, to_label, warn_once, whole_number_in
+from taskzoo.data.sources import CONLL_SUFFIXES
 from taskzoo.words import word_spans
 from taskzoo_ner.conll import Sentence, looks_like_conll, read_conll
 from taskzoo_ner.predict import Input, spans_of, text_of
@@ -21,7 +22,6 @@ TAGGED_WORDS = Shape(
 SPANS = Shape("spans", (*TEXT.columns, Column("entities", ("spans", "ents", "labels", "label"), "any")))
 
 _RECORD_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".xlsx")
-_CONLL_SUFFIXES = (".conll", ".conllu", ".iob", ".iob2", ".bio")
 
 Labelled = tuple[int, int, str]
 """Start, end and label."""
@@ -65,7 +65,7 @@ def _items(data: Data, labelled: bool) -> Iterator[Sentence | Example | Record]:
             yield from _record_items(part, labelled)
             continue
         lines = list(part.lines())
-        if labelled or part.suffix in _CONLL_SUFFIXES or "tags" in part.columns or looks_like_conll(lines):
+        if labelled or part.suffix in CONLL_SUFFIXES or "tags" in part.columns or looks_like_conll(lines):
             yield from read_conll(lines, part.columns, part.suffix == ".conllu")
         elif part.suffix == ".tsv":
             yield from part.records(TEXT)

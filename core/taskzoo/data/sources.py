@@ -25,6 +25,7 @@ _TEXT_SUFFIXES = (".txt", ".text")
 _MARKERS = ("_SUCCESS", "_metadata", "_common_metadata")
 """What Spark and Dask write beside their shards."""
 _TABLE_READERS = {".csv": delimited_records, ".tsv": delimited_records, ".xlsx": workbook_records}
+CONLL_SUFFIXES = (".conll", ".conllu", ".iob", ".iob2", ".bio")
 _OTHER_SPREADSHEETS = (".xls", ".xlsb", ".xlsm", ".ods", ".numbers")
 _OBJECT_READERS = {".jsonl": json_lines, ".ndjson": json_lines, ".json": json_items}
 
@@ -159,6 +160,8 @@ class Data:
             return _TABLE_READERS[suffix](source, wanted)
         if suffix in _OTHER_SPREADSHEETS:
             raise DataError(f"{source} is a kind of spreadsheet that is not read. Save it as .xlsx or as CSV UTF-8.")
+        if suffix in CONLL_SUFFIXES:
+            raise DataError(f"{source} has a word and its tags on each line, not a text. Give one text a line.")
         if self._from_folder and suffix not in _TEXT_SUFFIXES:
             known = ", ".join((*_TEXT_SUFFIXES, *_TABLE_READERS, *_OBJECT_READERS, ".parquet"))
             raise DataError(f"{source} is of no known type ({known}). Move it out of the folder, or name the files.")
