@@ -94,7 +94,7 @@ CASES = {
     ),
     "classification": Case(
         "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
-        1.6,
+        1.7,
         reviews,
         lambda data, scale: {"SST-2 dev": data / "sst2/dev.tsv"},
         {"eval_data": "sst2/dev.tsv"},

@@ -106,6 +106,7 @@ class Judge:
         exported = [plan.costs.as_exported(each) for each in (plan.costs.original, plan.shape)]
         before, after = race_shapes(work.anatomy, exported, timed, work.clock)
         stock = work.clock.race([self._described.network, reopened.network], timed)
+        timings = {"speedup": before / after, "before": 1 / before, "after": 1 / after}
         measures, metric = measured(shrunk), self._metric("the shrunk model", shrunk)
         others, far = self._observe(self._texts.other or built_in, _OTHER)
         final = self._point(plan, -1, "distilled", measures[0], metric) | {"speedup": before / after}
@@ -120,7 +121,7 @@ class Judge:
         curve[-2]["speedup"] = final["speedup"]
         report = {
             "passed": final["passed"],
-            "speed": {"asked": request.speedup, **_speeds(before, after), "stock": _speeds(*stock)},
+            "speed": {"asked": request.speedup, **timings, "stock": stock[0] / stock[1]},
             "held_out": {"inputs": len(inputs), "agreement": values(measures), "metric": metric},
             "other_domain": {
                 "text": "your" if self._texts.other else "built-in",
@@ -149,10 +150,6 @@ class Judge:
             "drop": metric and metric["drop"],
             "passed": passed,
         }
-
-
-def _speeds(before: float, after: float) -> dict[str, float]:
-    return {"speedup": before / after, "before": 1 / before, "after": 1 / after}
 
 
 def allowed_speedup(curve: Sequence[Any], limits: Any) -> dict[str, float]:

@@ -7,6 +7,7 @@ from itertools import chain
 from typing import Any
 
 from taskzoo import InputError
+from taskzoo.progress import duration
 from taskzoo.shrinking import ShrinkRequest
 from taskzoo_export.shrink.anatomy import Anatomy
 from taskzoo_export.shrink.effects import Effects
@@ -45,6 +46,9 @@ class Work:
     def seconds(self) -> float:
         return self.request.minutes * 60
 
+    def say(self, doing: str) -> None:
+        log.info("%s (at most %s left)", doing, duration(max(self.seconds - self.clock(), 0)))
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -76,7 +80,7 @@ def saved_plan(work: Work) -> Plan | None:
 def make_plan(work: Work, feeds: Iterator[Feed], validation_feeds: Iterator[Feed]) -> Plan:
     """Also stores the lessons `validation`, and `lessons-0` for the batches that it took from `feeds`."""
     anatomy, store, start = work.anatomy, work.store, work.clock()
-    log.info("Timing")
+    work.say("Timing")
     first = take(feeds, 1)
     teach(anatomy, first[0], [])
     token_s = (work.clock() - start) / first[0][0].numel()
@@ -89,8 +93,9 @@ def make_plan(work: Work, feeds: Iterator[Feed], validation_feeds: Iterator[Feed
     token_s, speedup = costs.whole, work.request.speedup
     given = None if speedup else _given_size(work)
     layer_counts = depths(costs, anatomy.blocks, speedup) if speedup else []
-    log.info("Ranking layers, heads and feed-forward units")
+    work.say("Ranking heads and feed-forward units")
     ranking, members, lessons = survey(anatomy, take(chain(first, feeds), tokens(_SURVEY), len(first)), work.loss)
+    work.say("Measuring what the output needs each layer for")
     validation = [teach(anatomy, each, range(anatomy.depth)) for each in take(validation_feeds, tokens(_VALIDATION))]
     effects = Effects(anatomy, ranking, lessons[: len(take((x.feed for x in lessons), tokens(_EFFECTS), 2))], work.loss)
     errors = [] if given else effects.errors(members)
@@ -106,13 +111,14 @@ def make_plan(work: Work, feeds: Iterator[Feed], validation_feeds: Iterator[Feed
         return shared(costs, anatomy.blocks, errors, layers, (speedup or 1) ** share)
 
     def cut(shape: Shape) -> Student:
+        work.say(f"Trying {shape}")
         return Student(anatomy, ranking, work.loss, shape, repaired(anatomy, ranking, shape, lessons))
 
     tried: list[dict[str, Any]] = []
     for depth in [given[0]] if given else layer_counts:
         student = cut(shape_at(depth, 1))
         error = float(student.mean_errors(validation)[-1])
-        log.info("  %s: about %.2fx, error %.4g", student.shape, costs.speedup(student.shape), error)
+        log.info("  about %.2fx, error %.4g", costs.speedup(student.shape), error)
         if all(error < each["error"] for each in tried):
             best = student
         tried.append({**asdict(student.shape), "speedup": costs.speedup(student.shape), "error": error})

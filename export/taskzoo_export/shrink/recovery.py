@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from taskzoo import ModelError
-from taskzoo.progress import duration
 from taskzoo_export.shrink.feeding import Feed, take, tokens_in
 from taskzoo_export.shrink.lessons import Lesson, teach
 from taskzoo_export.shrink.planning import Plan, Work
@@ -28,8 +27,8 @@ _TOKENS_FOR_A_UNIT = 64
 """More than this hardly improves a refit."""
 _REFIT_BYTES = 2e9
 _MOST_EPOCHS = 10
-_RATE, _RATE_WIDTH = 2.5e-5, 768
-"""Adam's rate for hidden states of this width. Narrower ones take more, up to 8 times as much at half the width."""
+_RATE, _RATE_WIDTH = 1e-5, 768
+"""Adam's rate for hidden states of this width. Narrower ones take more, up to 16 times as much at half the width."""
 _WARM_UP_STEPS = 8
 _SETBACK, _SLOWER = 1.15, 0.25
 """Once the error is so many times the best, training goes back to the best weights at this share of its rate."""
@@ -63,7 +62,7 @@ def recover(work: Work, plan: Plan, feeds: Iterator[Feed], until: float, step_to
         widest, hidden = max(plan.shape.widths), plan.ranking.metrics.shape[1]
         most = min(_TOKENS_FOR_A_UNIT * max(widest, hidden), _REFIT_BYTES / (2 * widest + 16 * hidden))
         some = lessons[: len(take((each.feed for each in lessons), most, len(store.lessons("lessons-0"))))]
-        log.info("Refitting on %s tokens", f"{_tokens(some):,}")
+        work.say(f"Refitting on {_tokens(some):,} tokens")
         layers = repaired(anatomy, plan.ranking, plan.shape, some)
         student = Student(anatomy, plan.ranking, work.loss, plan.shape, layers)
     else:
@@ -100,16 +99,12 @@ def _cached(work: Work, plan: Plan, feeds: Iterator[Feed], seconds: float, until
         left = min(seconds - _tokens(lessons) * plan.costs.whole, until - work.clock())
         if left <= 0 or not (new := take(feeds, min(min(left, _CHECK_S[0]) / plan.costs.whole, shard_tokens))):
             break
-        log.info("Running the original: %s tokens cached, %s left", f"{_tokens(lessons):,}", _left(work))
+        work.say(f"Running the original: {_tokens(lessons):,} tokens cached")
         store.save_lessons(f"lessons-{number}", [teach(work.anatomy, each, ends) for each in new])
         store.save("taught", work.clock())
         lessons += store.lessons(f"lessons-{number}")
         number += 1
     return lessons
-
-
-def _left(work: Work) -> str:
-    return f"at most {duration(max(work.seconds - work.clock(), 0))}"
 
 
 class _Distilling:
@@ -119,7 +114,7 @@ class _Distilling:
         self._work, self._student, self._validation = work, student, validation
         parameters = list(student.layers.requires_grad_().parameters())
         self._adam = torch.optim.Adam(parameters, betas=(0.9, 0.98), fused=True)
-        self._rate = _RATE * min((_RATE_WIDTH / validation[0].sum(work.anatomy.depth - 1).shape[2]) ** 3, 8)
+        self._rate = _RATE * min((_RATE_WIDTH / validation[0].sum(work.anatomy.depth - 1).shape[2]) ** 4, 16)
         if state:
             self._adam.load_state_dict(state["adam"])
             self.progress, self.best = Progress(**state["progress"]), state["best"]
@@ -143,7 +138,7 @@ class _Distilling:
                 loss = self._backward(stream, step_tokens)
                 self._step((1 - done) * min((progress.steps + 1) / _WARM_UP_STEPS, 1))
                 if now - logged > _LOG_S:
-                    log.info("Distilling: step %d, loss %.3f, %s left", progress.steps, loss, _left(self._work))
+                    self._work.say(f"Distilling: step {progress.steps}, loss {loss:.3f}")
                     logged = now
                 if now - checked > check_s and until - now > check_s / 2:
                     self._review(self._student.mean_errors(self._validation))

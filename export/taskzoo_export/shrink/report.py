@@ -27,8 +27,8 @@ _BLUE, _GREY, _RED = "#1f6feb", "#8a939e", "#cf222e"
 def rows(report: Any) -> list[tuple[str, ...]]:
     speed, size = report["speed"], report["size"]
     found: list[tuple[str, ...]] = [
-        (f"Tokens a second in fp32, {name}", f"{x['before']:.0f}", f"{x['after']:.0f}", f"{x['speedup']:.2f}x")
-        for name, x in (("doing a bundle's work", speed), ("in stock PyTorch", speed["stock"]))
+        (name, "1", f"{ratio:.2f}", f"{ratio - 1:+.0%}")
+        for name, ratio in (("Speed as bundles, estimated", speed["speedup"]), ("Speed as checkpoints", speed["stock"]))
     ]
     for name, key, divisor in (
         ("Layers", "layers", 1),
@@ -45,7 +45,8 @@ def rows(report: Any) -> list[tuple[str, ...]]:
             change = (metric["after"] - metric["before"]) / max(abs(metric["before"]), 1e-12)
             title = f"{name}, {metric['examples']} labelled: {metric['name']}"
             found.append((title, shown(metric["before"]), shown(metric["after"]), f"{change:+.2%}"))
-        found += [(f"{name}, {part['inputs']} inputs: {x}", "", shown(y), "") for x, y in part["agreement"].items()]
+        compared = f"{name}, {part['inputs']} inputs against the original"
+        found += [(f"{compared}: {x}", "", shown(y), "") for x, y in part["agreement"].items()]
     return found
 
 
@@ -77,7 +78,8 @@ def advice(report: Any) -> str:
     seen = f"{measured:.2f} was seen to pass" if measured > 1 else "no milder shape was seen to pass"
     return (
         f"This budget allows a speed-up of about {estimated:.2f}, by interpolation; {seen}. "
-        "Ask for that with --overwrite, or go on with --resume and more --minutes."
+        "Ask for that with --overwrite, or go on with --resume and more --minutes. If the loss is one that you accept, "
+        f"--resume with {'a higher --max-drop' if report['held_out']['metric'] else 'another --floor'} publishes it."
     )
 
 
