@@ -11,6 +11,8 @@ from typing import IO, Any, TypeVar
 
 import numpy as np
 
+from taskzoo.data.chunks import chunked
+
 T = TypeVar("T")
 
 _ENTRY = struct.Struct("qqq")
@@ -68,15 +70,7 @@ def chunks(items: Iterable[T], size: int = 1024) -> Iterator[list[T]]:
 
 def text_chunks(texts: Iterable[str], size: int = 1024) -> Iterator[list[str]]:
     """Fewer where they are long, as a tokenizer holds about 100 bytes for each token."""
-    chunk, chars = [], 0
-    for text in texts:
-        chunk.append(text)
-        chars += len(text)
-        if len(chunk) == size or chars >= _CHARS_AT_ONCE:
-            yield chunk
-            chunk, chars = [], 0
-    if chunk:
-        yield chunk
+    return chunked(texts, size, _CHARS_AT_ONCE, len)
 
 
 def blocks(pieces: Iterable[list[int]], size: int, overlap: int = 0) -> Iterator[list[int]]:

@@ -17,6 +17,7 @@ from taskzoo.data.files import STDIN
 from taskzoo.errors import DataError, OutputError
 from taskzoo.fitting import processes
 from taskzoo.publish import check_not_current, publish, unwritable
+from taskzoo.source import WEIGHT_FILES
 
 MODEL_FILES = ("config.json", "modules.json", "tokenizer_config.json")
 """A checkpoint or a tokenizer has one of these."""
@@ -89,7 +90,7 @@ def holds_model(folder: Path) -> bool:
     """Whether it is a checkpoint or a tokenizer. Any project may have a config.json, so that alone is not enough."""
     found = {name for name in MODEL_FILES if (folder / name).is_file()}
     if found == {"config.json"}:
-        return any(any(folder.glob(weights)) for weights in ("*.safetensors", "pytorch_model*.bin"))
+        return any(any(folder.glob(weights)) for weights in WEIGHT_FILES)
     return bool(found)
 
 
