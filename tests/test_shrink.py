@@ -74,6 +74,7 @@ def test_the_command_chooses_a_shape_and_reports(tmp_path, original, text_file, 
     best = min(report["tried"], key=lambda each: each["error"])
     assert len(report["tried"]) > 1
     assert all(costs.speedup(Shape(each["layers"], each["heads"], each["widths"])) >= 2 for each in report["tried"])
+    assert set(best["heads"]) == {4}  # as an embedding model asks
     config = transformers.AutoConfig.from_pretrained(output)
     assert (config.num_hidden_layers, config.intermediate_size) == (len(best["layers"]), max(best["widths"]))
     for text in (result.stdout, (output / "README.md").read_text()):

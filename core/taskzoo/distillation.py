@@ -25,6 +25,8 @@ class Distillation:
     """What users of the smaller model must know. It goes into the report and the model card."""
     files: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     """Entries to set in the checkpoint's JSON files, by file name: what the task knew only from the model's name."""
+    every_head: bool = False
+    """Whether each layer keeps all its heads, since those that the given text does not need may serve other text."""
 
 
 def distilling(output: Output = "values") -> Callable[[Mapping[str, Any]], Distillation]:

@@ -23,7 +23,8 @@ def distillation(settings: Mapping[str, Any]) -> Distillation:
     # Some models' prompts are known from their names alone, and the shrunk checkpoint has another name.
     prompts = {"prompts": settings["prompts"], "default_prompt_name": settings["default_prompt"]}
     files = {"config_sentence_transformers.json": prompts} if any(settings["prompts"].values()) else {}
-    return Distillation("vectors", agreement, _CAUTION, files)
+    # With only the heads that sentences need, MiniLM lost a fifth of its score on abstracts.
+    return Distillation("vectors", agreement, _CAUTION, files, every_head=True)
 
 
 def agreement(expected: Sequence[Any], actual: Sequence[Any]) -> list[Measure]:

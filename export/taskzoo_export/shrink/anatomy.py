@@ -25,7 +25,7 @@ def _is_part(module: nn.Module) -> bool:
 class Anatomy:
     """Where the parts of an encoder are. Names are those of modules inside one layer."""
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: Network, every_head: bool = False) -> None:
         self.network, self._forward = network, Forward(network)
         backbone, config = network.backbone, network.backbone.config
         self.depth: int = getattr(config, "num_hidden_layers", 0)
@@ -42,7 +42,7 @@ class Anatomy:
         with torch.no_grad(), watching([x for x in backbone.modules() if x in self.layers or _is_part(x)]) as calls:
             hidden = backbone(input_ids=ids)[0]
         self.norm_before, self.norm_after = self._norms(calls)
-        self.attention = self._attention(calls)
+        self.attention = self._attention(calls, every_head)
         self.blocks = (self.attention, self.feed_forward)
         self._final = self._final_norm(calls, hidden)
         self._in_tuple = calls[self.layers[0]].in_tuple
@@ -73,7 +73,7 @@ class Anatomy:
             raise self._unknown("its feed-forward blocks are not residual")
         return before[0], after[0]
 
-    def _attention(self, calls: dict[nn.Module, Call]) -> Block:
+    def _attention(self, calls: dict[nn.Module, Call], every_head: bool) -> Block:
         """The other linear modules. Whether heads can be taken out is found by trying."""
         layer, taken = self.layers[0], {*self.feed_forward.ins, self.feed_forward.out}
         names = {x: name for name, x in layer.named_modules() if isinstance(x, nn.Linear) and name not in taken}
@@ -93,7 +93,7 @@ class Anatomy:
             divisible = count > 1 and torch.allclose(kept, calls[out].input[..., block.columns(others)], atol=1e-4)
         except (IndexError, RuntimeError, ValueError):  # such as MPNet, which has a position bias for each head
             divisible = False
-        return replace(block, divisible=divisible)
+        return replace(block, divisible=divisible and not every_head)
 
     def _final_norm(self, calls: dict[nn.Module, Call], hidden: Tensor) -> nn.Module:
         """What lies between the last layer and the backbone's output."""

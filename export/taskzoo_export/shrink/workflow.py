@@ -63,7 +63,8 @@ def _run(request: ShrinkRequest, texts: Texts, folder: Path) -> dict[str, Any]:
                 original.pipeline.check(item)
             except InputError as error:
                 raise InputError(f"The input {item!r:.80}: {error}") from None
-    distillation, anatomy = distillation_of(original), Anatomy(described.network)
+    distillation = distillation_of(original)
+    anatomy = Anatomy(described.network, distillation.every_head)
     rewriter = Rewriter(request.source, anatomy)
     work = Work(request, anatomy, LOSSES[distillation.output], Store(folder, request.device), Clock(request.device))
     judge, batch_tokens = Judge(work, described, texts), _BATCH_TOKENS[request.device]
