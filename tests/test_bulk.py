@@ -413,6 +413,7 @@ def test_a_job_begun_alone_ends_on_a_running_cluster(shards, out, sabotaged, tmp
     assert subprocess.run(job, env=sabotaged, capture_output=True).returncode == -signal.SIGKILL
     for name in ("PYTHONPATH", "BULK_LOG"):
         monkeypatch.setenv(name, sabotaged[name])
+    on_terminate = signal.getsignal(signal.SIGTERM)
     with cluster():
         address = ray.get_runtime_context().gcs_address
         assert address.startswith("127.0.0.1:")
@@ -425,6 +426,7 @@ def test_a_job_begun_alone_ends_on_a_running_cluster(shards, out, sabotaged, tmp
     assert not (tmp_path / "outside").exists(), (tmp_path / "outside").read_text()
     run_job(CLASSIFIER, shards, tmp_path / "whole", part_rows=10)
     assert outputs(out) == outputs(tmp_path / "whole")
+    assert signal.getsignal(signal.SIGTERM) is on_terminate
 
 
 def test_an_address_without_a_cluster_is_refused_at_once(command, shards, out):

@@ -156,8 +156,11 @@ def test_folders():
     assert [part.suffix for part in parts] == [".csv", ".txt", ".conll"]
     assert [line for _, line in parts[2].lines()] == ["x\tO", ""]
     for data in Data.of("d"), parts[2]:
-        with pytest.raises(DataError, match="no known type"):
+        with pytest.raises(DataError, match="a word and its tags"):
             next(data.records(TEXT))
+    write("d/a/a.bin", b"x")
+    with pytest.raises(DataError, match="no known type"):
+        next(Data.of("d").records(TEXT))
     with pytest.raises(DataError, match=r"Cannot read absent\.txt"):
         next(Data.of(["d/b.txt", "absent.txt"]).records(TEXT))
 

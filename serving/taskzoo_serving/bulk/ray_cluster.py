@@ -3,7 +3,9 @@
 import logging
 import os
 import secrets
+import signal
 import socket
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from unittest.mock import DEFAULT, patch
@@ -44,6 +46,12 @@ def cluster(address: str = LOCAL) -> Iterator[None]:
         # Ray 2.61 otherwise logs as an error, on every run, that Ray Data passes its actors' arguments by reference.
         os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
         stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))  # it is read at import
+        # Ray leaves its own handler behind, with which a later training would end without saving.
+        if (
+            threading.current_thread() is threading.main_thread()
+            and (usual := signal.getsignal(signal.SIGTERM)) is not None
+        ):
+            stack.callback(signal.signal, signal.SIGTERM, usual)
         stack.callback(ray.shutdown)
         try:
             if address == LOCAL:
