@@ -1,6 +1,7 @@
 import logging
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tomllib
@@ -12,6 +13,9 @@ from click.testing import CliRunner
 
 import taskzoo
 from taskzoo.cli import cli
+
+# A shell starts a background job with Ctrl-C ignored, and some tests press it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 WITHOUT_TORCH = """
 import socket, sys
